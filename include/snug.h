@@ -1,0 +1,187 @@
+/* snug compiles a neural-network graph into a program whose memory is planned to the byte, and runs it.
+ *
+ *   build or load a graph -> snug_compile -> query ports and sizes -> snug_execute
+ *
+ * A call that can fail returns a status and, if `error` is not NULL, fills it with a message that names the file, op or
+ * tensor and the cause. The library never prints, exits or aborts. It copies what it is given, unless stated. */
+#ifndef SNUG_H
+#define SNUG_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define SNUG_API __attribute__((visibility("default")))
+
+enum { SNUG_MAX_RANK = 12, SNUG_ALIGNMENT = 64, SNUG_UNKNOWN = -1 };
+
+typedef enum {
+    SNUG_OK,
+    SNUG_INVALID,     /* the graph, file or argument is wrong */
+    SNUG_UNSUPPORTED, /* valid, but snug cannot run it */
+    SNUG_IO,
+    SNUG_NO_MEMORY,
+    SNUG_OVER_LIMIT, /* no plan fits the limit; the message states the least that would */
+    SNUG_INTERNAL,
+} snug_status;
+
+typedef struct {
+    char message[1024];
+} snug_error;
+
+typedef enum {
+    SNUG_UNDEFINED,
+    SNUG_F32,
+    SNUG_F16,
+    SNUG_BF16,
+    SNUG_F8_E4M3,
+    SNUG_F8_E5M2,
+    SNUG_S64,
+    SNUG_S32,
+    SNUG_S8,
+    SNUG_U8,
+    SNUG_S4, /* two to a byte, the even element in the low half */
+    SNUG_U4,
+    SNUG_BOOLEAN, /* one byte */
+} snug_dtype;
+
+/* A logical tensor. Its name is its identity: ops that mention the same name are connected. */
+typedef struct {
+    const char *name;
+    snug_dtype dtype; /* SNUG_UNDEFINED: inferred */
+    int rank;         /* SNUG_UNKNOWN: inferred, like any extent that is SNUG_UNKNOWN */
+    int64_t shape[SNUG_MAX_RANK];
+    int64_t strides[SNUG_MAX_RANK]; /* in elements; read only if `strided` */
+    bool strided;                   /* otherwise any layout will do, and a port is row-major */
+    bool constant;                  /* an input that is given once, to snug_bind */
+} snug_tensor;
+
+/* ---- Graphs ---- */
+
+typedef struct snug_graph snug_graph;
+
+typedef enum { SNUG_ATTR_INTS, SNUG_ATTR_FLOATS, SNUG_ATTR_STRING } snug_attr_type;
+
+/* A scalar is a list of one; a flag is the integer 0 or 1. */
+typedef struct {
+    const char *name;
+    snug_attr_type type;
+    size_t count;
+    const int64_t *ints;
+    const float *floats;
+    const char *string;
+} snug_attr;
+
+/* Kinds, operands and attributes are those of oneDNN Graph: see docs/ops.md. */
+typedef struct {
+    const char *kind, *name;
+    const char *const *inputs, *const *outputs;
+    const snug_attr *attrs;
+    size_t n_inputs, n_outputs, n_attrs;
+} snug_op;
+
+SNUG_API snug_status snug_graph_create(snug_graph **graph, snug_error *error);
+
+/* Reads a JSON graph or an ONNX model, told apart by content. The file must not change while the graph exists. */
+SNUG_API snug_status snug_graph_load(const char *path, snug_graph **graph, snug_error *error);
+
+SNUG_API void snug_graph_free(snug_graph *graph);
+
+/* Describes a tensor; only inputs need it. `data`, if not NULL, makes it a constant with that value, and is not copied:
+ * it must outlive the graph. */
+SNUG_API snug_status snug_graph_add_tensor(snug_graph *graph, const snug_tensor *tensor, const void *data,
+                                           snug_error *error);
+
+/* Ops may come in any order. */
+SNUG_API snug_status snug_graph_add_op(snug_graph *graph, const snug_op *op, snug_error *error);
+
+/* If any tensor is marked, the marked ones are the outputs. Otherwise they are those that no op reads. */
+SNUG_API snug_status snug_graph_mark_output(snug_graph *graph, const char *name, snug_error *error);
+
+/* Fixes the shape of an input, and with it any symbolic extent that it shares with others. It may be called again
+ * between compilations. */
+SNUG_API snug_status snug_graph_set_shape(snug_graph *graph, const char *name, int rank, const int64_t *shape,
+                                          snug_error *error);
+
+/* ---- Compilation ---- */
+
+typedef struct snug_program snug_program;
+
+typedef enum {
+    SNUG_PLANNER_PACKED,   /* byte offsets */
+    SNUG_PLANNER_REFCOUNT, /* whole slots, recycled as oneDNN Graph does */
+    SNUG_PLANNER_NONE,     /* no reuse, for debugging */
+} snug_planner;
+
+typedef struct {
+    void *(*allocate)(void *context, size_t bytes, size_t alignment);
+    void (*release)(void *context, void *memory, size_t bytes);
+    void *context;
+} snug_allocator;
+
+#define SNUG_SMALLEST (-1)
+
+/* All zeros means the defaults. */
+typedef struct {
+    int threads; /* default: the CPUs that the process may use */
+    snug_planner planner;
+    int64_t arena_limit;      /* in bytes, or SNUG_SMALLEST */
+    int64_t memory_limit;     /* on arena plus persistent bytes */
+    bool exact;               /* rules out Winograd and its kin */
+    bool no_chains;           /* runs each op over its whole tensor, for comparison */
+    bool plan_only;           /* touches no weight and allocates no block: the program can be queried, but not run */
+    bool caller_arena;        /* the program keeps no arena of its own: every snug_execute brings one */
+    const char *solver;       /* forces this solver on every op that it accepts */
+    const char *isa;          /* caps the instruction set: avx512, avx2 or baseline; default: $SNUG_ISA, or the best */
+    snug_allocator allocator; /* supplies the persistent block and the arenas */
+} snug_options;
+
+/* Compiles `graph` for the shapes it declares. The program keeps no pointer into `graph`. NULL `options` means the
+ * defaults. On failure *program is NULL. */
+SNUG_API snug_status snug_compile(const snug_graph *graph, const snug_options *options, snug_program **program,
+                                  snug_error *error);
+
+SNUG_API void snug_program_free(snug_program *program);
+
+/* Ports have their final type, shape and strides, and last as long as the program. Constants whose value came with the
+ * graph are not ports. */
+SNUG_API size_t snug_input_count(const snug_program *program);
+SNUG_API size_t snug_output_count(const snug_program *program);
+SNUG_API const snug_tensor *snug_input(const snug_program *program, size_t index);
+SNUG_API const snug_tensor *snug_output(const snug_program *program, size_t index);
+
+/* The bytes from a port's first element to the end of its last. */
+SNUG_API size_t snug_tensor_bytes(const snug_tensor *tensor);
+
+SNUG_API size_t snug_arena_bytes(const snug_program *program);      /* every temporary byte of one run */
+SNUG_API size_t snug_persistent_bytes(const snug_program *program); /* packed weights and other constants */
+
+/* A caller who no longer needs `input` may pass its buffer as `output` too. */
+typedef struct {
+    size_t input, output;
+} snug_inplace_pair;
+
+SNUG_API const snug_inplace_pair *snug_inplace_pairs(const snug_program *program, size_t *count);
+
+/* ---- Execution ---- */
+
+/* Reads the constant inputs (`inputs` has an entry per input; the others are ignored) and keeps what it derives from
+ * them, never the pointers. A program with constant inputs needs this before it runs, and again for new values. It is
+ * the only call that changes a program, and may not overlap a run. */
+SNUG_API snug_status snug_bind(snug_program *program, const void *const *inputs, snug_error *error);
+
+/* Runs once, allocating nothing. `inputs` and `outputs` have an entry per port (those of constants are ignored),
+ * aligned for their type. An output may overlap no other port, except as an in-place pair. `arena` has snug_arena_bytes
+ * bytes, aligned to SNUG_ALIGNMENT, and any content. Threads that bring an arena each run at once; those that pass NULL
+ * take turns on the program's own. */
+SNUG_API snug_status snug_execute(const snug_program *program, const void *const *inputs, void *const *outputs,
+                                  void *arena, snug_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

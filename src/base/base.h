@@ -1,0 +1,21 @@
+/* Small helpers that every layer uses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "snug.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+#define PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t clamp64(int64_t x, int64_t lo, int64_t hi) { return min64(max64(x, lo), hi); }
+
+/* For any `a` and positive `b`. */
+static inline int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0); }
+static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+static inline int64_t round_down(int64_t a, int64_t b) { return floor_div(a, b) * b; }

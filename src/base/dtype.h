@@ -1,0 +1,36 @@
+/* Element types, and single elements of any of them. */
+#pragma once
+
+#include "base/base.h"
+
+typedef snug_dtype Dtype;
+
+enum { DTYPE_COUNT = SNUG_BOOLEAN + 1 };
+
+typedef struct {
+    const char *name; /* as JSON graphs spell it */
+    int bits;
+    bool is_float;
+    int64_t lowest, highest; /* of the other types */
+} DtypeInfo;
+
+extern const DtypeInfo dtypes[DTYPE_COUNT];
+
+static inline bool is_float(Dtype dtype) { return dtypes[dtype].is_float; }
+static inline int64_t bytes_of(Dtype dtype, int64_t elements) { return ceil_div(elements * dtypes[dtype].bits, 8); }
+
+/* One value of a known type: `f` for the float types, `i` for the others. */
+typedef union {
+    double f;
+    int64_t i;
+} Number;
+
+static inline double as_double(Dtype dtype, Number x) { return is_float(dtype) ? x.f : (double)x.i; }
+
+/* `index` counts elements, and `data` need not be aligned. Storing rounds a float to even and wraps an integer. */
+Number load_number(Dtype dtype, const void *data, int64_t index);
+void store_number(Dtype dtype, void *data, int64_t index, Number x);
+
+/* Floats round to even; an overflow gives infinity, or NaN in f8_e4m3. A float becomes an integer by truncating and
+ * saturating, with 0 for NaN. Integers wrap. Anything but zero is true. */
+Number convert_number(Dtype to, Dtype from, Number x);

@@ -1,0 +1,5 @@
+sources += files(
+  'dtype.c',
+  'pool.c',
+  'shape.c',
+)

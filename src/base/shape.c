@@ -1,0 +1,101 @@
+#include "base/shape.h"
+
+#include <stdlib.h>
+
+int64_t volume(const Shape *shape) {
+    int64_t product = 1;
+    for (int axis = 0; axis < shape->rank; axis++) product *= shape->dim[axis];
+    return product;
+}
+
+bool same_shape(const Shape *a, const Shape *b) {
+    return a->rank == b->rank && !memcmp(a->dim, b->dim, a->rank * sizeof *a->dim);
+}
+
+Shape dense_strides(const Shape *shape) {
+    Shape strides = {.rank = shape->rank};
+    int64_t stride = 1;
+    for (int axis = shape->rank - 1; axis >= 0; axis--) {
+        strides.dim[axis] = stride;
+        stride *= max64(shape->dim[axis], 1);
+    }
+    return strides;
+}
+
+Shape permuted(const Shape *shape, const Shape *order) {
+    Shape result = {.rank = order->rank};
+    for (int axis = 0; axis < order->rank; axis++) result.dim[axis] = shape->dim[order->dim[axis]];
+    return result;
+}
+
+Shape inverse_order(const Shape *order) {
+    Shape inverse = {.rank = order->rank};
+    for (int axis = 0; axis < order->rank; axis++) inverse.dim[order->dim[axis]] = axis;
+    return inverse;
+}
+
+const char *shape_text(Pool *pool, const Shape *shape) {
+    const char *text = shape->rank ? "" : "scalar";
+    for (int axis = 0; axis < shape->rank; axis++) {
+        const char *extent = shape->dim[axis] < 0 ? "?" : pool_printf(pool, "%lld", (long long)shape->dim[axis]);
+        text = pool_printf(pool, "%s%s%s", text, axis ? "x" : "", extent);
+    }
+    return text;
+}
+
+bool is_dense(const Shape *shape, const Shape *strides) {
+    int64_t stride = 1;
+    for (int axis = shape->rank - 1; axis >= 0; stride *= shape->dim[axis--])
+        if (shape->dim[axis] != 1 && strides->dim[axis] != stride) return volume(shape) == 0;
+    return true;
+}
+
+int64_t span_of(const Shape *shape, const Shape *strides) {
+    if (!volume(shape)) return 0;
+    int64_t span = 1;
+    for (int axis = 0; axis < shape->rank; axis++) span += (shape->dim[axis] - 1) * llabs(strides->dim[axis]);
+    return span;
+}
+
+/* From the inside out, each new axis takes its elements from a run of old axes that follow each other in memory. */
+bool restride(const Shape *from, const Shape *strides, const Shape *to, Shape *result) {
+    Shape found = dense_strides(to);
+    int64_t run = 1, stride = 1;
+    for (int axis = to->rank - 1, old = from->rank - 1; axis >= 0 && volume(to); axis--) {
+        for (; run % to->dim[axis]; run *= from->dim[old--]) {
+            if (run == 1) stride = strides->dim[old];
+            if (from->dim[old] != 1 && strides->dim[old] != stride * run) return false;
+        }
+        found.dim[axis] = stride;
+        stride *= to->dim[axis];
+        run /= to->dim[axis];
+    }
+    *result = found;
+    return true;
+}
+
+Box whole_box(const Shape *shape) {
+    Box box = {.rank = shape->rank};
+    for (int axis = 0; axis < shape->rank; axis++) box.axis[axis].hi = shape->dim[axis];
+    return box;
+}
+
+Shape box_start(const Box *box) {
+    Shape index = {.rank = box->rank};
+    for (int axis = 0; axis < box->rank; axis++) index.dim[axis] = box->axis[axis].lo;
+    return index;
+}
+
+int64_t box_volume(const Box *box) {
+    int64_t product = 1;
+    for (int axis = 0; axis < box->rank; axis++) product *= max64(length(box->axis[axis]), 0);
+    return product;
+}
+
+bool next_index(const Box *box, Shape *index) {
+    for (int axis = index->rank - 1; axis >= 0; axis--) {
+        if (++index->dim[axis] < box->axis[axis].hi) return true;
+        index->dim[axis] = box->axis[axis].lo;
+    }
+    return false;
+}

@@ -1,0 +1,64 @@
+/* Shapes, boxes within them, and strided memory. */
+#pragma once
+
+#include "base/dtype.h"
+#include "base/pool.h"
+
+enum { MAX_RANK = SNUG_MAX_RANK };
+
+/* A number per axis: extents, but also strides, permutations and indices. */
+typedef struct {
+    int rank;
+    int64_t dim[MAX_RANK];
+} Shape;
+
+#define SHAPE(...) ((Shape){COUNT(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
+
+int64_t volume(const Shape *shape);
+bool same_shape(const Shape *a, const Shape *b);
+Shape dense_strides(const Shape *shape);
+Shape permuted(const Shape *shape, const Shape *order); /* axis i is shape's axis order[i] */
+Shape inverse_order(const Shape *order);
+const char *shape_text(Pool *pool, const Shape *shape); /* "1x3x224x224", or "scalar" */
+
+/* Axes of extent 1 may have any stride. */
+bool is_dense(const Shape *shape, const Shape *strides);
+
+/* The elements from the lowest address to the highest, gaps included. */
+int64_t span_of(const Shape *shape, const Shape *strides);
+
+/* Finds strides that show the same elements, in row-major order, in shape `to`. There may be none. */
+bool restride(const Shape *from, const Shape *strides, const Shape *to, Shape *result);
+
+typedef struct {
+    int64_t lo, hi; /* half-open */
+} Span;
+
+static inline int64_t length(Span span) { return span.hi - span.lo; }
+
+typedef struct {
+    int rank;
+    Span axis[MAX_RANK];
+} Box;
+
+Box whole_box(const Shape *shape);
+Shape box_start(const Box *box);
+int64_t box_volume(const Box *box);
+
+/* Steps `index` through the box in row-major order, over its first index->rank axes. False after the last. */
+bool next_index(const Box *box, Shape *index);
+
+/* Element [i][j]... is number `offset + i * strides[0] + j * strides[1] + ...` of `data`. A sliding window holds only
+ * some rows of its tensor, so `offset` may be negative. */
+typedef struct {
+    void *data;
+    int64_t offset;
+    const int64_t *strides;
+    Dtype dtype;
+} Tensor;
+
+static inline int64_t offset_at(const Tensor *t, const Shape *index) {
+    int64_t offset = t->offset;
+    for (int axis = 0; axis < index->rank; axis++) offset += index->dim[axis] * t->strides[axis];
+    return offset;
+}

@@ -1,0 +1,175 @@
+/* The graph of primitives that every pass and solver works on. A node has one result, so it also stands for it. */
+#pragma once
+
+#include "base/expr.h"
+#include "base/shape.h"
+
+typedef enum {
+    PRIM_INPUT,
+    PRIM_CONSTANT,
+    /* Views, which describe the bytes of their input anew. */
+    PRIM_TRANSPOSE,
+    PRIM_RESHAPE,
+    PRIM_SLICE,
+    PRIM_BROADCAST,
+    /* Computes nothing: the planner puts each input where it belongs in the result. */
+    PRIM_CONCAT,
+    /* Steps, which a solver computes. builders.h says what each means. */
+    PRIM_MAP,
+    PRIM_REDUCE,
+    PRIM_WINDOW,
+    PRIM_NORM,
+    PRIM_MATMUL,
+    PRIM_CONV,
+    PRIM_GATHER,
+    PRIM_SCATTER,
+    PRIM_CUMSUM,
+    PRIM_ARGSORT,
+    PRIM_PACK, /* weights in the form that a solver reads, which only the back end understands */
+    PRIM_COUNT,
+} Prim;
+
+typedef enum { FOLD_SUM, FOLD_PRODUCT, FOLD_MAX, FOLD_MIN, FOLD_ARGMAX, FOLD_REPLACE } Fold;
+typedef enum { NORM_SOFTMAX, NORM_LOG_SOFTMAX, NORM_LAYER, NORM_RMS } NormKind;
+typedef enum { CONV_FORWARD, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHTS } Direction;
+
+enum { MAX_SPATIAL = 3, MAX_OPERANDS = 16 };
+
+/* On each spatial axis, tap k of output o reads input o * stride + k * dilation - pad, if that exists. The shapes say
+ * how many outputs there are, so the far end needs no pad; the near one may be negative. */
+typedef struct {
+    int64_t size, stride, dilation, pad;
+} Taps;
+
+typedef struct {
+    Direction direction;
+    int64_t groups;
+    Taps taps[MAX_SPATIAL];
+} Conv;
+
+typedef struct Node Node;
+typedef Node *Value;
+
+typedef struct {
+    double seconds;  /* on one thread, with the operands in its own cache */
+    int64_t scratch; /* bytes */
+} Cost;
+
+/* What a solver promises for a step: to fill any box whose sides are multiples of `grain` or the end of an axis, with
+ * bits that do not depend on the box, reading only needed_box() of each input. */
+typedef struct {
+    const char *name;
+    int variant;
+    Shape grain;
+    Cost (*cost)(const Node *node, const Box *box);
+    uint32_t overwrites; /* bit i: the result may be stored over input i, if that has the same shape and strides */
+    const struct Solver *solver;
+    const void *state; /* the solver's own */
+} Offer;
+
+struct Node {
+    Prim prim;
+    Dtype dtype;
+    Shape shape;
+    Shape
+        strides; /* a view's follow from its input's; a step's are dense unless a port or the planner says otherwise */
+
+    /* The first n_core inputs are the primitive's own. The rest belong to `expr`: they have the node's rank, and
+     * extent 1 where they broadcast. A map has only those. Any step up to PRIM_CONV may have an epilogue. */
+    Value *in;
+    int n_in, n_core;
+    Expr expr;
+
+    union {
+        int port;         /* PRIM_INPUT */
+        const void *data; /* PRIM_CONSTANT: dense, and perhaps not aligned */
+        const Shape *order;
+        struct {
+            int axis;
+            int64_t start, step;
+        } slice;
+        struct {
+            int axis;
+            Fold fold;
+        } along; /* PRIM_CONCAT, and PRIM_GATHER to PRIM_ARGSORT */
+        struct {
+            Fold fold;
+            uint32_t axes;
+        } reduce;
+        struct {
+            Fold fold;
+            Taps taps[MAX_SPATIAL];
+        } window;
+        struct {
+            NormKind kind;
+            float epsilon;
+        } norm;
+        Conv conv;
+    };
+
+    bool constant;      /* the same on every run, so the constant block computes it */
+    const char *name;   /* of the user's tensor that it holds, or NULL */
+    const char *origin; /* the user's ops that it came from */
+    const Offer *offer; /* steps, once solvers are chosen */
+
+    /* Set by sweep(). */
+    int id;   /* its place in the order */
+    int uses; /* operand positions and output ports that read it */
+};
+
+typedef struct {
+    snug_tensor tensor; /* complete, with strides */
+    Value value;        /* of an input, NULL */
+} Port;
+
+typedef struct {
+    Pool *pool;
+    Value *nodes; /* each after its inputs */
+    int n_nodes;
+    Port *inputs, *outputs;
+    int n_inputs, n_outputs;
+    const char *origin; /* given to the nodes that are being added */
+} Graph;
+
+#define EACH_NODE(node, g) \
+    for (Value *at_ = (g)->nodes, *end_ = at_ + (g)->n_nodes, node; at_ != end_ && (node = *at_); at_++)
+
+static inline bool is_view(const Node *node) { return node->prim >= PRIM_TRANSPOSE && node->prim <= PRIM_BROADCAST; }
+static inline bool is_step(const Node *node) { return node->prim >= PRIM_MAP; }
+static inline int64_t last_extent(const Node *x) { return x->shape.rank ? x->shape.dim[x->shape.rank - 1] : 1; }
+static inline int64_t node_bytes(const Node *node) { return bytes_of(node->dtype, volume(&node->shape)); }
+
+const char *prim_name(Prim prim);
+Graph *graph_create(Pool *pool);
+
+/* Appends a copy of `node`, with its own input array, after checking its size. Strides and constness are derived. */
+Value add_node(Graph *g, Node node);
+
+/* Derives a view's strides from its input's. False for a reshape that no strides can express: it is then called dense,
+ * which a copy of its input has to make true before memory is planned. */
+bool derive_strides(Node *view);
+
+/* How far a view's first element lies from its input's, in elements. */
+int64_t view_offset(const Node *view);
+
+/* Whether the elements along the last axis are next to each other. */
+bool has_dense_rows(const Node *node);
+
+/* The type of what the primitive computes, before any epilogue. */
+Dtype core_dtype(const Node *node);
+
+/* Drops the nodes that no output needs, and numbers the rest and counts their uses. */
+void sweep(Graph *g);
+
+/* Rebuilds the graph in order, then sweeps. A rule sees a node whose inputs are already rewritten, and returns KEEP or
+ * an equal value that it found or built. `uses` stays true for the nodes that it reaches through inputs, or too high.
+ */
+typedef Value (*Rule)(Graph *g, Value node, void *context);
+#define KEEP NULL
+void rewrite(Graph *g, Rule rule, void *context);
+
+/* The part of a step's or a concatenation's input that a box of its result needs. */
+Box needed_box(const Node *node, int input, const Box *box);
+
+/* The same for one axis of the input, before it is cut to the input's extent. */
+Span needed_span(const Node *node, int input, int axis, const Box *box);

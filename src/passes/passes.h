@@ -1,0 +1,37 @@
+/* The passes, in the order in which the pipeline runs them. */
+#pragma once
+
+#include "graph/plan.h"
+
+/* Replaces small constant results by their values. Large ones are left to the constant block. */
+void fold_constants(Graph *g);
+
+/* Algebra: drops what changes nothing, finds activations, and folds scales and shifts into weights. */
+void simplify(Graph *g);
+
+/* Moves transposes towards the outputs, where they meet and cancel, so that activations stay channels-last. */
+void propagate_layouts(Graph *g);
+
+/* Joins maps with each other, and makes them epilogues of the steps that feed them. */
+void fuse(Graph *g);
+
+/* Adds the copies without which values could not live where they must. Afterwards every view has true strides, each
+ * part of a concatenation can be computed in place, each output port has a value of its own that can be computed in the
+ * caller's buffer, and only the constant block reads literals and constant inputs. */
+void insert_copies(Graph *g);
+
+/* Solvers are chosen here. That adds only packs, and copies that a solver reads in place of its operand. */
+
+typedef struct {
+    snug_planner planner;
+    int64_t arena_limit; /* 0 for none, or SNUG_SMALLEST */
+    bool no_chains;
+    Machine machine;
+} PlanOptions;
+
+/* Returns the fastest plan within the limit or, if there is none, the smallest. Reorders the graph and sets the strides
+ * of values that live inside others; so a graph is planned once. */
+Plan *plan_memory(Graph *g, const PlanOptions *options);
+
+/* Replays the plan and fails unless every read finds the value it expects, whatever the order of the lanes. */
+void verify_plan(Pool *pool, const Plan *plan);
