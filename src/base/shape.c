@@ -2,6 +2,12 @@
 
 #include <stdlib.h>
 
+Shape shape_from(int rank, const int64_t *numbers) {
+    Shape shape = {.rank = rank};
+    for (int axis = 0; axis < rank; axis++) shape.dim[axis] = numbers[axis];
+    return shape;
+}
+
 int64_t volume(const Shape *shape) {
     int64_t product = 1;
     for (int axis = 0; axis < shape->rank; axis++) product *= shape->dim[axis];
@@ -28,6 +34,12 @@ Shape permuted(const Shape *shape, const Shape *order) {
     return result;
 }
 
+Shape identity_order(int rank) {
+    Shape order = {.rank = rank};
+    for (int axis = 0; axis < rank; axis++) order.dim[axis] = axis;
+    return order;
+}
+
 Shape inverse_order(const Shape *order) {
     Shape inverse = {.rank = order->rank};
     for (int axis = 0; axis < order->rank; axis++) inverse.dim[order->dim[axis]] = axis;
@@ -48,6 +60,19 @@ bool is_dense(const Shape *shape, const Shape *strides) {
     for (int axis = shape->rank - 1; axis >= 0; stride *= shape->dim[axis--])
         if (shape->dim[axis] != 1 && strides->dim[axis] != stride) return volume(shape) == 0;
     return true;
+}
+
+Shape memory_order(const Shape *shape, const Shape *strides) {
+    Shape order = identity_order(shape->rank);
+    for (int i = 0; i < order.rank; i++) {
+        for (int j = i + 1; j < order.rank && shape->dim[i] != 1; j++) {
+            int64_t outer = order.dim[i], inner = order.dim[j];
+            if (shape->dim[inner] == 1 || llabs(strides->dim[outer]) >= llabs(strides->dim[inner])) continue;
+            order.dim[i] = inner;
+            order.dim[j] = outer;
+        }
+    }
+    return order;
 }
 
 int64_t span_of(const Shape *shape, const Shape *strides) {

@@ -14,15 +14,20 @@ typedef struct {
 
 #define SHAPE(...) ((Shape){COUNT(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 
+Shape shape_from(int rank, const int64_t *numbers);
 int64_t volume(const Shape *shape);
 bool same_shape(const Shape *a, const Shape *b);
 Shape dense_strides(const Shape *shape);
 Shape permuted(const Shape *shape, const Shape *order); /* axis i is shape's axis order[i] */
+Shape identity_order(int rank);
 Shape inverse_order(const Shape *order);
 const char *shape_text(Pool *pool, const Shape *shape); /* "1x3x224x224", or "scalar" */
 
 /* Axes of extent 1 may have any stride. */
 bool is_dense(const Shape *shape, const Shape *strides);
+
+/* The axes from the largest stride to the smallest; those of extent 1 stay where they are. */
+Shape memory_order(const Shape *shape, const Shape *strides);
 
 /* The elements from the lowest address to the highest, gaps included. */
 int64_t span_of(const Shape *shape, const Shape *strides);

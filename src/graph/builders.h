@@ -26,7 +26,8 @@ Value reshape(Graph *g, Value x, Shape shape);
 Value slice(Graph *g, Value x, int axis, int64_t start, int64_t count, int64_t step); /* `step` may be negative */
 Value broadcast(Graph *g, Value x, Shape shape);
 Value concat(Graph *g, const Value *parts, int count, int axis);
-Value copy(Graph *g, Value x); /* in dense memory of its own */
+Value copy(Graph *g, Value x);                        /* in dense memory of its own */
+Value same_view(Graph *g, const Node *view, Value x); /* views x as `view` does its own input */
 
 /* ---- Elementwise: operands have one type and broadcast as in NumPy ---- */
 

@@ -105,6 +105,9 @@ struct Node {
             float epsilon;
         } norm;
         Conv conv;
+        struct {
+            int64_t channels; /* of its reader's result, per index of the first axis; 0 if any may need all */
+        } pack;
     };
 
     bool constant;      /* the same on every run, so the constant block computes it */
@@ -157,6 +160,9 @@ bool has_dense_rows(const Node *node);
 
 /* The type of what the primitive computes, before any epilogue. */
 Dtype core_dtype(const Node *node);
+
+/* Whether x is one known number, however it is broadcast. */
+bool is_scalar(const Node *x, Number *value);
 
 /* Drops the nodes that no output needs, and numbers the rest and counts their uses. */
 void sweep(Graph *g);

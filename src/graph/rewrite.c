@@ -1,0 +1,73 @@
+/* The driver of graph passes: rules say what a node becomes, and the rewiring is done here. */
+#include "graph/builders.h"
+
+void sweep(Graph *g) {
+    EACH_NODE (node, g) node->uses = 0;
+    for (int i = 0; i < g->n_outputs; i++) g->outputs[i].value->uses++;
+    for (int at = g->n_nodes - 1; at >= 0; at--) {
+        Value node = g->nodes[at];
+        for (int i = 0; node->uses && i < node->n_in; i++) node->in[i]->uses++;
+    }
+    int kept = 0;
+    EACH_NODE (node, g) {
+        if (!node->uses) continue;
+        node->id = kept;
+        g->nodes[kept++] = node;
+    }
+    g->n_nodes = kept;
+}
+
+typedef struct {
+    Pool *pool;
+    Value *dying;
+    int capacity;
+} Worklist;
+
+/* Takes back the uses of a replaced node, and of the nodes that only it kept alive. */
+static void release(Worklist *list, Value node) {
+    for (int count = 0; node; node = count ? list->dying[--count] : NULL) {
+        for (int i = 0; i < node->n_in; i++) {
+            if (--node->in[i]->uses) continue;
+            if (count == list->capacity) APPEND(list->pool, list->dying, list->capacity, NULL);
+            list->dying[count++] = node->in[i];
+        }
+    }
+}
+
+static Value apply(Graph *g, Rule rule, void *context, Value node, Value const *replacements) {
+    bool rewired = false;
+    for (int i = 0; i < node->n_in; i++) {
+        Value input = replacements[node->in[i]->id];
+        rewired |= input != node->in[i];
+        node->in[i] = input;
+    }
+    g->origin = node->origin;
+    if (is_view(node)) derive_strides(node);
+    Value result = rule(g, node, context);
+    /* A view of a new value may merge with it, or vanish. */
+    return !result && rewired && is_view(node) ? same_view(g, node, node->in[0]) : result;
+}
+
+void rewrite(Graph *g, Rule rule, void *context) {
+    sweep(g);
+    Pool *pool = pool_child(g->pool);
+    Worklist list = {.pool = pool};
+    Value *old = g->nodes, *replacements = NEW(pool, Value, g->n_nodes);
+    int count = g->n_nodes;
+    g->nodes = NULL;
+    g->n_nodes = 0;
+    for (int at = 0; at < count; at++) {
+        Value node = old[at], result = apply(g, rule, context, node, replacements);
+        replacements[at] = result ? result : node;
+        if (replacements[at] == node) {
+            APPEND(g->pool, g->nodes, g->n_nodes, node);
+            continue;
+        }
+        if (!result->name) result->name = node->name;
+        result->uses += node->uses;
+        release(&list, node);
+    }
+    for (int i = 0; i < g->n_outputs; i++) g->outputs[i].value = replacements[g->outputs[i].value->id];
+    pool_free(pool);
+    sweep(g);
+}
