@@ -1,0 +1,14 @@
+# Each name is a cmocka program, test_NAME.c. The tests that go through the tool are pytest's: see conftest.py.
+c_tests = [
+  'file',
+]
+
+cmocka = dependency('cmocka', required: get_option('tests'))
+if not cmocka.found()
+  subdir_done()
+endif
+
+foreach name : c_tests
+  program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka])
+  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive'])
+endforeach

@@ -1,5 +1,7 @@
-/* Whole files, in and out. */
+/* Whole files, in and out. Failure messages name the file, unless the pool's place already does. */
 #pragma once
+
+#include <stdio.h>
 
 #include "base/pool.h"
 
@@ -8,8 +10,24 @@ typedef struct {
     size_t size;
 } MappedFile;
 
-/* Maps a file for reading until the pool is freed. */
+/* Maps a file for reading until the pool is freed. A pipe is read to its end. */
 MappedFile map_file(Pool *pool, const char *path);
 
 /* Lets the resident pages go; they are read again if they are touched again. */
 void release_pages(const MappedFile *file);
+
+/* What is written to `stream` takes the place of the file at `path` in one step, when finish_file is called. If the
+ * pool is freed first, the old file stays as it was. A pipe or device is simply written to. */
+typedef struct {
+    FILE *stream;
+    Pool *pool;
+    const char *path, *target, *temporary;
+} NewFile;
+
+NewFile *begin_file(Pool *pool, const char *path);
+void finish_file(NewFile *file); /* fails if any write did */
+
+void replace_file(Pool *pool, const char *path, const void *data, size_t size);
+
+/* Like mkdir -p. */
+void make_directories(Pool *pool, const char *path);

@@ -1,5 +1,7 @@
 sources += files(
   'dtype.c',
+  'file.c',
   'pool.c',
   'shape.c',
+  'units.c',
 )

@@ -1,0 +1,125 @@
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static _Noreturn void fail_on_file(Pool *pool, const char *action, const char *path) {
+    int cause = errno;
+    const char *place = set_place(pool, NULL);
+    if (place && strcmp(place, path) != 0) set_place(pool, place);
+    fail(pool, SNUG_IO, "%s: cannot %s: %s", path, action, strerror(cause));
+}
+
+typedef struct {
+    MappedFile file;
+    int source, copy; /* descriptors, or -1 */
+} Mapping;
+
+static void close_descriptors(Mapping *mapping) {
+    if (mapping->source >= 0) close(mapping->source);
+    if (mapping->copy >= 0) close(mapping->copy);
+    mapping->source = mapping->copy = -1;
+}
+
+static void release_mapping(void *object) {
+    Mapping *mapping = object;
+    close_descriptors(mapping);
+    if (mapping->file.size) munmap((void *)mapping->file.data, mapping->file.size);
+}
+
+/* What cannot be mapped goes into a file in memory, so that all else treats the two alike. */
+static bool copy_stream(Mapping *mapping) {
+    mapping->copy = memfd_create("snug", MFD_CLOEXEC);
+    char block[1 << 14];
+    while (mapping->copy >= 0) {
+        ssize_t got = TEMP_FAILURE_RETRY(read(mapping->source, block, sizeof block));
+        if (got <= 0) return got == 0;
+        if (write(mapping->copy, block, got) != got) break;
+    }
+    return false;
+}
+
+MappedFile map_file(Pool *pool, const char *path) {
+    Mapping *mapping = NEW(pool, Mapping, 1);
+    *mapping = (Mapping){{(const uint8_t *)"", 0}, open(path, O_RDONLY | O_CLOEXEC), -1};
+    pool_defer(pool, release_mapping, mapping);
+    struct stat info;
+    if (mapping->source < 0 || fstat(mapping->source, &info)) fail_on_file(pool, "open", path);
+    if (S_ISCHR(info.st_mode)) fail(pool, SNUG_IO, "%s is a device, not a file", path); /* which may never end */
+    if (!S_ISREG(info.st_mode) && (!copy_stream(mapping) || fstat(mapping->copy, &info)))
+        fail_on_file(pool, "read", path);
+    if (info.st_size) {
+        int descriptor = mapping->copy >= 0 ? mapping->copy : mapping->source;
+        void *data = mmap(NULL, info.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+        if (data == MAP_FAILED) fail_on_file(pool, "map", path);
+        mapping->file = (MappedFile){data, info.st_size};
+    }
+    close_descriptors(mapping);
+    return mapping->file;
+}
+
+void release_pages(const MappedFile *file) {
+    if (file->size) madvise((void *)file->data, file->size, MADV_DONTNEED);
+}
+
+static void discard_file(void *object) {
+    NewFile *file = object;
+    if (file->stream) fclose(file->stream);
+    if (file->temporary) unlink(file->temporary);
+}
+
+/* The new file lies beside the one that a symbolic link leads to, and gets its permissions. */
+static void open_temporary(NewFile *file, const struct stat *old) {
+    char *resolved = realpath(file->path, NULL);
+    pool_defer(file->pool, free, resolved);
+    file->target = resolved ? resolved : file->path;
+    unsigned long long tag = 0;
+    if (getrandom(&tag, sizeof tag, 0) < 0) return;
+    int directory_length = (int)(basename(file->target) - file->target);
+    const char *name = pool_printf(file->pool, "%.*s.snug-%llx", directory_length, file->target, tag);
+    file->stream = fopen(name, "wxe");
+    if (file->stream) file->temporary = name;
+    if (file->stream && old) fchmod(fileno(file->stream), old->st_mode & ACCESSPERMS);
+}
+
+NewFile *begin_file(Pool *pool, const char *path) {
+    NewFile *file = NEW(pool, NewFile, 1);
+    *file = (NewFile){.pool = pool, .path = path};
+    pool_defer(pool, discard_file, file);
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    if (exists && !S_ISREG(old.st_mode))
+        file->stream = fopen(path, "we");
+    else
+        open_temporary(file, exists ? &old : NULL);
+    if (!file->stream) fail_on_file(pool, "write", path);
+    return file;
+}
+
+void finish_file(NewFile *file) {
+    bool failed = ferror(file->stream);
+    failed |= fclose(file->stream) != 0;
+    file->stream = NULL;
+    if (failed || (file->temporary && rename(file->temporary, file->target)))
+        fail_on_file(file->pool, "write", file->path);
+    file->temporary = NULL;
+}
+
+void replace_file(Pool *pool, const char *path, const void *data, size_t size) {
+    NewFile *file = begin_file(pool, path);
+    fwrite(data, 1, size, file->stream);
+    finish_file(file);
+}
+
+void make_directories(Pool *pool, const char *path) {
+    for (size_t end = 1; end <= strlen(path); end++) {
+        if (path[end] && path[end] != '/') continue;
+        const char *prefix = pool_printf(pool, "%.*s", (int)end, path);
+        if (mkdir(prefix, ACCESSPERMS) && errno != EEXIST) fail_on_file(pool, "create the directory", prefix);
+    }
+}

@@ -1,0 +1,60 @@
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "args.h"
+#include "progress.h"
+
+/* Each is defined in the file of its name. */
+extern const Command run_command;
+
+static const Command *const commands[] = {
+    &run_command,
+};
+
+static void show_overview(void) {
+    puts("Usage: snug COMMAND [ARGUMENT]...\n"
+         "Compiles a neural network into a program whose memory is planned to the byte, and runs it.\n\nCommands:");
+    for (int i = 0; i < COUNT(commands); i++) printf("  %-8s  %s\n", commands[i]->name, commands[i]->summary);
+    puts("\n'snug COMMAND --help' shows a command's options and an example.");
+}
+
+static const Command *find_command(Pool *pool, const char *name) {
+    const char *names[COUNT(commands)];
+    for (int i = 0; i < COUNT(commands); i++) {
+        names[i] = commands[i]->name;
+        if (!strcmp(name, names[i])) return commands[i];
+    }
+    usage_error(&(Args){pool}, "unknown command '%s'%s", name, suggestion(pool, name, names, COUNT(names)));
+}
+
+static void dispatch(Pool *pool, int argc, char **argv) {
+    if (argc < 2) usage_error(&(Args){pool}, "a command is missing");
+    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
+        show_overview();
+    } else if (!strcmp(argv[1], "--version")) {
+        puts("snug " SNUG_VERSION);
+    } else {
+        Args args = parse_args(pool, find_command(pool, argv[1]), argc - 1, argv + 1);
+        args.command->run(&args);
+    }
+    clear_progress();
+    if (fflush(stdout) || ferror(stdout)) fail(pool, SNUG_IO, "cannot write the results: %s", strerror(errno));
+}
+
+static bool succeeds(Pool *pool, snug_error *error, int argc, char **argv) {
+    if (setjmp(*on_failure(pool, error))) return false;
+    dispatch(pool, argc, argv);
+    return true;
+}
+
+int main(int argc, char **argv) {
+    snug_error error;
+    Pool *pool = pool_create(&error);
+    bool ok = pool && succeeds(pool, &error, argc, argv);
+    pool_free(pool);
+    if (ok) return EXIT_SUCCESS;
+    clear_progress();
+    fprintf(stderr, "snug: %s\n", error.message);
+    return EXIT_FAILURE;
+}

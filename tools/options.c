@@ -1,0 +1,46 @@
+#include "options.h"
+
+#include <strings.h>
+
+enum { MOST_THREADS = 4096 };
+
+const Flag graph_flags[] = {
+    {"input", "NAME=FILE.npy", "the value of an input or constant; may be repeated"},
+    {"shape", "NAME=1x3x224x224", "the shape of an input; may be repeated"},
+    {"seed", "N", "for the values of inputs that are not given (default 0)"},
+    {NULL},
+};
+
+const Flag compile_flags[] = {
+    {"threads", "N", "default: the CPUs that the process may use"},
+    {"arena-limit", "SIZE|min", "the most temporary memory, such as 2MiB"},
+    {"memory-limit", "SIZE", "the most arena plus persistent memory"},
+    {"planner", "packed|refcount|none", "how temporaries share the arena"},
+    {"exact", NULL, "rule out Winograd and its kin"},
+    {"no-chains", NULL, "run each op over its whole tensor"},
+    {"solver", "NAME", "force this solver on every op that it accepts"},
+    {"isa", "NAME", "cap the instruction set: avx512, avx2 or baseline"},
+    {"device", "cpu|cuda", "where to run; only cpu is available"},
+    {NULL},
+};
+
+/* In snug_options 0 means no limit, and no plan can tell a limit of one byte from one of none. */
+static int64_t limit_flag(const Args *args, const char *name) {
+    return flag(args, name) ? max64(size_flag(args, name, 0), 1) : 0;
+}
+
+snug_options compile_options(const Args *args) {
+    if (choice_flag(args, "device"))
+        fail(args->pool, SNUG_UNSUPPORTED, "this build has no CUDA back end: use --device cpu");
+    const char *arena_limit = flag(args, "arena-limit");
+    return (snug_options){
+        .threads = (int)integer_flag(args, "threads", 0, 1, MOST_THREADS),
+        .planner = choice_flag(args, "planner"),
+        .arena_limit = arena_limit && !strcasecmp(arena_limit, "min") ? SNUG_SMALLEST : limit_flag(args, "arena-limit"),
+        .memory_limit = limit_flag(args, "memory-limit"),
+        .exact = flag(args, "exact"),
+        .no_chains = flag(args, "no-chains"),
+        .solver = flag(args, "solver"),
+        .isa = flag(args, "isa"),
+    };
+}
