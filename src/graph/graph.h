@@ -131,7 +131,8 @@ typedef struct {
     int n_nodes;
     Port *inputs, *outputs;
     int n_inputs, n_outputs;
-    const char *origin; /* given to the nodes that are being added */
+    const char *origin;          /* given to the nodes that are being added */
+    struct Evaluated *evaluated; /* what evaluate() has worked out */
 } Graph;
 
 #define EACH_NODE(node, g) \

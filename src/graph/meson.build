@@ -5,5 +5,9 @@ sources += files(
   'builders/sources.c',
   'graph.c',
   'needs.c',
+  'reference.c',
+  'reference_expr.c',
+  'reference_product.c',
+  'reference_run.c',
   'rewrite.c',
 )
