@@ -2,6 +2,8 @@
 c_tests = [
   'file',
   'reference',
+  'schedule',
+  'shadow',
 ]
 
 cmocka = dependency('cmocka', required: get_option('tests'))

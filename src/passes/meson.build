@@ -1,2 +1,7 @@
 sources += files(
+  'packing.c',
+  'place.c',
+  'schedule.c',
+  'shadow.c',
+  'verify.c',
 )
