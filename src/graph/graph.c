@@ -74,8 +74,14 @@ Dtype core_dtype(const Node *node) {
     return node->dtype;
 }
 
-bool is_scalar(const Node *x, Number *value) {
+const Node *viewed(const Node *x) {
     while (is_view(x)) x = x->in[0];
+    return x;
+}
+
+bool is_scalar(const Node *x, Number *value) {
+    if (!x->constant) return false;
+    x = viewed(x);
     if (x->prim != PRIM_CONSTANT || volume(&x->shape) != 1) return false;
     *value = load_number(x->dtype, x->data, 0);
     return true;

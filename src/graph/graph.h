@@ -162,6 +162,9 @@ bool has_dense_rows(const Node *node);
 /* The type of what the primitive computes, before any epilogue. */
 Dtype core_dtype(const Node *node);
 
+/* The value under all of x's views. */
+const Node *viewed(const Node *x);
+
 /* Whether x is one known number, however it is broadcast. */
 bool is_scalar(const Node *x, Number *value);
 

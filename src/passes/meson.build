@@ -1,4 +1,9 @@
 sources += files(
+  'copies.c',
+  'fold.c',
+  'fuse.c',
+  'layout.c',
+  'simplify.c',
   'packing.c',
   'place.c',
   'schedule.c',

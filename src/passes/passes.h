@@ -6,21 +6,24 @@
 /* Replaces small constant results by their values. Large ones are left to the constant block. */
 void fold_constants(Graph *g);
 
-/* Algebra: drops what changes nothing, finds activations, and folds scales and shifts into weights. */
-void simplify(Graph *g);
-
 /* Moves transposes towards the outputs, where they meet and cancel, so that activations stay channels-last. */
 void propagate_layouts(Graph *g);
+
+/* Algebra: drops what changes nothing, finds activations, and folds scales and shifts into weights. */
+void simplify(Graph *g);
 
 /* Joins maps with each other, and makes them epilogues of the steps that feed them. */
 void fuse(Graph *g);
 
 /* Adds the copies without which values could not live where they must. Afterwards every view has true strides, each
- * part of a concatenation can be computed in place, each output port has a value of its own that can be computed in the
- * caller's buffer, and only the constant block reads literals and constant inputs. */
+ * part of a concatenation can be computed in place, and each output port has a value of its own that can be computed
+ * in the caller's buffer. */
 void insert_copies(Graph *g);
 
 /* Solvers are chosen here. That adds only packs, and copies that a solver reads in place of its operand. */
+
+/* Copies the literals and constant inputs that runs read as they are, so that only the constant block borrows any. */
+void own_constants(Graph *g);
 
 typedef struct {
     snug_planner planner;

@@ -1,0 +1,18 @@
+/* Patterns that the rewrites look for. Before fuse(), each map is one operation on its inputs, in order. */
+#pragma once
+
+#include "graph/builders.h"
+
+static inline bool is_op(const Node *node, Opcode op) {
+    return node->prim == PRIM_MAP && node->expr.instrs[node->expr.count - 1].op == op;
+}
+
+static inline bool equals(const Node *x, double wanted) {
+    Number value;
+    return is_scalar(x, &value) && as_double(x->dtype, value) == wanted;
+}
+
+static inline bool same_extents(const Node *a, const Node *b) { return same_shape(&a->shape, &b->shape); }
+
+/* Whether x varies along its last axis at most. */
+static inline bool is_per_channel(const Node *x) { return volume(&x->shape) == last_extent(x); }

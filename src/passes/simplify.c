@@ -1,0 +1,191 @@
+/* Rewrites that do the same arithmetic with fewer or cheaper operations. */
+#include <math.h>
+
+#include "base/hash.h"
+#include "passes/match.h"
+#include "passes/passes.h"
+
+/* The other operand of a commutative `op` that has the number `wanted`, to six digits, as one. */
+static Value beside(const Node *node, Opcode op, double wanted) {
+    for (int i = op == OP_DIV; i < 2 && is_op(node, op); i++) {
+        Number value;
+        if (is_scalar(node->in[i], &value) && fabs(as_double(node->dtype, value) / wanted - 1) < 1e-6)
+            return same_extents(node, node->in[1 - i]) ? node->in[1 - i] : NULL;
+    }
+    return NULL;
+}
+
+/* The x of 1 + erf(x / sqrt 2). */
+static Value under_erf(const Node *node) {
+    Value erf = beside(node, OP_ADD, 1);
+    if (!erf || !is_op(erf, OP_ERF)) return NULL;
+    Value x = beside(erf->in[0], OP_DIV, M_SQRT2);
+    return x ? x : beside(erf->in[0], OP_MUL, M_SQRT1_2);
+}
+
+/* Exporters multiply x, 1/2 and 1 + erf in any order. */
+static Value gelu_argument(Value a, Value b) {
+    Value halved = beside(b, OP_MUL, 0.5), x = under_erf(a);
+    if (halved && (x == halved || under_erf(halved) == a)) return x == halved ? x : a;
+    for (int i = 0; i < 2 && equals(b, 0.5) && is_op(a, OP_MUL); i++)
+        if (under_erf(a->in[i]) == a->in[1 - i]) return a->in[1 - i];
+    return NULL;
+}
+
+static bool is_product(const Node *x) {
+    bool has_weights = x->prim == PRIM_MATMUL || (x->prim == PRIM_CONV && x->conv.direction == CONV_FORWARD);
+    return has_weights && x->uses == 1 && x->dtype == SNUG_F32 && x->in[1]->constant;
+}
+
+static bool is_channel_constant(const Node *c, const Node *x) {
+    return c->constant && is_per_channel(c) && (last_extent(c) == 1 || last_extent(c) == last_extent(x));
+}
+
+/* The index of the product in product + bias, or -1. */
+static int biased_product(const Node *x) {
+    for (int i = 0; i < 2 && is_op(x, OP_ADD) && x->uses == 1; i++)
+        if (is_product(x->in[i]) && is_channel_constant(x->in[1 - i], x->in[i])) return i;
+    return -1;
+}
+
+static Value with_inputs(Graph *g, const Node *node, Value a, Value b) {
+    Node changed = *node;
+    changed.in = (Value[]){a, b};
+    return add_node(g, changed);
+}
+
+/* Scales in the layout that the weights have, which is cheaper than in the one they are viewed in. */
+static Value scaled_product(Graph *g, const Node *product, Value scale) {
+    Value w = product->in[1];
+    Shape order = memory_order(&w->shape, &w->strides);
+    w = mul(g, transpose(g, w, order), transpose(g, scale, order));
+    return with_inputs(g, product, product->in[0], transpose(g, w, inverse_order(&order)));
+}
+
+static Value simplify_mul(Graph *g, Value a, Value b) {
+    if (equals(b, 1)) return a;
+    if (is_op(b, OP_SIGMOID) && b->in[0] == a) return unary(g, OP_SILU, a);
+    Value x = gelu_argument(a, b);
+    if (x) return unary(g, OP_GELU, x);
+    if (!is_channel_constant(b, a)) return KEEP;
+    if (is_product(a)) return scaled_product(g, a, b);
+    int i = biased_product(a);
+    return i < 0 ? KEEP : add(g, scaled_product(g, a->in[i], b), mul(g, a->in[1 - i], b));
+}
+
+static Value simplify_add(Graph *g, Value a, Value b) {
+    int i = biased_product(a);
+    return i >= 0 && is_channel_constant(b, a) ? add(g, a->in[i], add(g, a->in[1 - i], b)) : KEEP;
+}
+
+static Value simplify_map(Graph *g, const Node *map) {
+    if (is_op(map, OP_POW) && equals(map->in[1], 2) && same_extents(map, map->in[0]))
+        return mul(g, map->in[0], map->in[0]);
+    for (int i = 0; i < 2 && (is_op(map, OP_MUL) || is_op(map, OP_ADD)); i++) {
+        if (!same_extents(map, map->in[i])) continue;
+        Value simpler = (is_op(map, OP_MUL) ? simplify_mul : simplify_add)(g, map->in[i], map->in[1 - i]);
+        if (simpler) return simpler;
+    }
+    return KEEP;
+}
+
+static bool is_pointwise(const Node *node, const Taps *taps) {
+    for (int i = 0; i < node->shape.rank - 2; i++)
+        if (taps[i].size != 1 || taps[i].stride != 1 || taps[i].pad ||
+            node->shape.dim[i + 1] != node->in[0]->shape.dim[i + 1])
+            return false;
+    return true;
+}
+
+/* The taps of a window that never leaves its input, or 0. */
+static int64_t inner_taps(const Node *pool) {
+    Box all = whole_box(&pool->shape);
+    int64_t count = 1;
+    for (int axis = 1; axis < all.rank - 1; axis++) {
+        Span read = needed_span(pool, 0, axis, &all);
+        if (read.lo < 0 || read.hi > pool->in[0]->shape.dim[axis]) return 0;
+        count *= pool->window.taps[axis - 1].size;
+    }
+    return count;
+}
+
+/* A sum over pixels commutes with a 1x1 convolution, which then has fewer pixels to do. */
+static Value simplify_window(Graph *g, const Node *pool) {
+    Value x = pool->in[0];
+    if (pool->window.fold != FOLD_ARGMAX && is_pointwise(pool, pool->window.taps)) return x;
+    int i = biased_product(x);
+    Value conv = i < 0 ? x : x->in[i];
+    if (pool->window.fold != FOLD_SUM || !is_product(conv) || conv->prim != PRIM_CONV ||
+        !is_pointwise(conv, conv->conv.taps) || !inner_taps(pool) || volume(&pool->shape) * 2 > volume(&x->shape))
+        return KEEP;
+    const int64_t *extents = pool->shape.dim + 1;
+    Value y =
+        convolve(g, &conv->conv, window(g, FOLD_SUM, conv->in[0], pool->window.taps, extents), conv->in[1], extents);
+    return i < 0 ? y : add(g, y, mul(g, x->in[1 - i], scalar_like(g, y, (double)inner_taps(pool))));
+}
+
+/* Solvers fold one run of axes that is evenly spaced in memory. A large image is also folded row by row first, which
+ * a chain can do as the rows pass. */
+static Value simplify_reduce(Graph *g, const Node *node) {
+    enum { LARGE = 128 << 10 };
+    Value x = node->in[0];
+    if (node->reduce.fold == FOLD_ARGMAX) return KEEP;
+    uint32_t run = 0;
+    for (int axis = x->shape.rank - 1, inner = 0; axis >= 0; axis--) {
+        if (!(node->reduce.axes >> axis & 1)) continue;
+        bool continues = x->strides.dim[axis] == x->strides.dim[inner] * x->shape.dim[inner];
+        if (run && (!continues || (axis <= 1 && node_bytes(x) >= LARGE))) {
+            x = reduce(g, node->reduce.fold, x, run);
+            run = 0;
+        }
+        run |= 1U << axis;
+        inner = axis;
+    }
+    return x == node->in[0] ? KEEP : reduce(g, node->reduce.fold, x, run);
+}
+
+/* The last concatenation that began with a value, and the parts that it was given. */
+typedef struct {
+    Value first, result, *parts;
+    int count;
+    UT_hash_handle hh;
+} Joined;
+
+/* A concatenation that extends an earlier one contains it, so the two can share memory. */
+static Value simplify_concat(Graph *g, Value node, Joined **table) {
+    Pool *pool = g->pool;
+    Joined *earlier;
+    HASH_FIND_PTR(*table, node->in, earlier);
+    if (!earlier) {
+        earlier = NEW(pool, Joined, 1);
+        earlier->first = node->in[0];
+        HASH_ADD_PTR(*table, first, earlier);
+    }
+    Value result = node;
+    int shared = earlier->count;
+    if (shared && shared <= node->n_in && earlier->result->uses && earlier->result->along.axis == node->along.axis &&
+        !memcmp(earlier->parts, node->in, shared * sizeof(Value))) {
+        Value *parts = pool_copy(pool, node->in + shared - 1, node->n_in - shared + 1, sizeof(Value));
+        parts[0] = earlier->result;
+        result = concat(g, parts, node->n_in - shared + 1, node->along.axis);
+    }
+    earlier->result = result;
+    earlier->parts = node->in;
+    earlier->count = node->n_in;
+    return result;
+}
+
+static Value simplify_node(Graph *g, Value node, void *concats) {
+    switch (node->prim) {
+    case PRIM_MAP: return simplify_map(g, node);
+    case PRIM_WINDOW: return simplify_window(g, node);
+    case PRIM_REDUCE: return simplify_reduce(g, node);
+    case PRIM_CONCAT: return simplify_concat(g, node, concats);
+    default: return KEEP;
+    }
+}
+
+void simplify(Graph *g) {
+    Joined *concats = NULL;
+    rewrite(g, simplify_node, (void *)&concats);
+}
