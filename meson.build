@@ -6,7 +6,8 @@ add_project_arguments('-D_GNU_SOURCE', '-ffp-contract=fast', '-fno-math-errno', 
                       '-Wno-missing-field-initializers', language: 'c')
 
 includes = include_directories('include', 'src')
-dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m')]
+dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m'),
+                cc.find_library('protobuf-nanopb', has_headers: 'pb_decode.h')]
 cc.has_header('uthash.h', required: true)
 
 sources = []

@@ -1,2 +1,6 @@
 sources += files(
+  'encoding.c',
+  'npy.c',
+  'ports.c',
+  'protobuf.c',
 )

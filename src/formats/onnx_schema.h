@@ -1,0 +1,66 @@
+/* The numbers of the fields that snug reads, by message of ONNX's onnx.proto. */
+#pragma once
+
+enum { MODEL_GRAPH = 7, MODEL_OPSET = 8, MODEL_FUNCTION = 25 };
+enum { OPSET_DOMAIN = 1, OPSET_VERSION = 2 };
+enum { GRAPH_NODE = 1, GRAPH_INITIALIZER = 5, GRAPH_INPUT = 11, GRAPH_OUTPUT = 12, GRAPH_SPARSE_INITIALIZER = 15 };
+enum { VALUE_NAME = 1, VALUE_TYPE = 2 };
+enum { TYPE_TENSOR = 1 };
+enum { TENSOR_TYPE_ELEMENT = 1, TENSOR_TYPE_SHAPE = 2 };
+enum { SHAPE_DIMENSION = 1 };
+enum { DIMENSION_VALUE = 1, DIMENSION_SYMBOL = 2 };
+enum { ENTRY_KEY = 1, ENTRY_VALUE = 2 };
+
+enum {
+    NODE_INPUT = 1,
+    NODE_OUTPUT = 2,
+    NODE_NAME = 3,
+    NODE_KIND = 4,
+    NODE_ATTRIBUTE = 5,
+    NODE_DOMAIN = 7,
+    NODE_OVERLOAD = 8,
+};
+
+enum {
+    FUNCTION_NAME = 1,
+    FUNCTION_INPUT = 4,
+    FUNCTION_OUTPUT = 5,
+    FUNCTION_NODE = 7,
+    FUNCTION_OPSET = 9,
+    FUNCTION_DOMAIN = 10,
+    FUNCTION_DEFAULT = 11,
+    FUNCTION_OVERLOAD = 13,
+};
+
+enum {
+    ATTRIBUTE_NAME = 1,
+    ATTRIBUTE_FLOAT = 2,
+    ATTRIBUTE_INT = 3,
+    ATTRIBUTE_STRING = 4,
+    ATTRIBUTE_TENSOR = 5,
+    ATTRIBUTE_GRAPH = 6,
+    ATTRIBUTE_FLOATS = 7,
+    ATTRIBUTE_INTS = 8,
+    ATTRIBUTE_TYPE = 20,
+    ATTRIBUTE_REFERENCE = 21,
+};
+
+/* The values of ATTRIBUTE_TYPE. */
+enum { HOLDS_FLOAT = 1, HOLDS_INT = 2, HOLDS_STRING = 3, HOLDS_TENSOR = 4, HOLDS_FLOATS = 6, HOLDS_INTS = 7 };
+
+enum {
+    TENSOR_EXTENTS = 1,
+    TENSOR_ELEMENT = 2,
+    TENSOR_FLOATS = 4,
+    TENSOR_INT32S = 5,
+    TENSOR_INT64S = 7,
+    TENSOR_NAME = 8,
+    TENSOR_RAW = 9,
+    TENSOR_DOUBLES = 10,
+    TENSOR_UINT64S = 11,
+    TENSOR_EXTERNAL_ENTRY = 13,
+    TENSOR_IS_EXTERNAL = 14,
+};
+
+/* The values of TENSOR_ELEMENT that onnx_dtype() has no type for, but that constants can be converted from. */
+enum { ELEMENT_UINT16 = 4, ELEMENT_INT16 = 5, ELEMENT_DOUBLE = 11, ELEMENT_UINT32 = 12, ELEMENT_UINT64 = 13 };
