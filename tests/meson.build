@@ -1,6 +1,7 @@
 # Each name is a cmocka program, test_NAME.c. The tests that go through the tool are pytest's: see conftest.py.
 c_tests = [
   'file',
+  'place',
   'reference',
   'schedule',
   'shadow',

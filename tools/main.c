@@ -6,10 +6,11 @@
 #include "progress.h"
 
 /* Each is defined in the file of its name. */
-extern const Command run_command;
+extern const Command pack_command, run_command;
 
 static const Command *const commands[] = {
     &run_command,
+    &pack_command,
 };
 
 static void show_overview(void) {

@@ -1,4 +1,5 @@
 sources += files(
+  'csv.c',
   'encoding.c',
   'npy.c',
   'ports.c',

@@ -22,139 +22,129 @@ int *falling_order(Pool *pool, const int64_t *keys, int count) {
 }
 
 /* A section closes at the first death after a birth. */
-static void find_sections(Packing *p) {
-    int n = p->n_items;
+static void find_sections(Packing *p, const Item *items, const int *kept, int n) {
     int64_t *times = NEW(p->pool, int64_t, 2 * (int64_t)n);
     for (int i = 0; i < n; i++) {
-        times[i] = ~p->items[i].life.hi; /* the lower indices, since a death precedes a birth at the same time */
-        times[n + i] = ~p->items[i].life.lo;
+        times[i] = ~items[kept[i]].life.hi; /* the lower indices, since a death precedes a birth at the same time */
+        times[n + i] = ~items[kept[i]].life.lo;
     }
     const int *events = falling_order(p->pool, times, 2 * n);
-    p->load = NEW(p->pool, int64_t, n);
-    int64_t live = 0;
-    for (int e = 0; e < 2 * n; e++) {
-        Item *item = &p->items[events[e] % n];
+    int *index = NEW(p->pool, int, n);
+    for (int64_t e = 0, live = 0; e < 2 * n; e++) {
+        int i = events[e] % n;
         if (events[e] >= n) {
-            item->life.lo = p->n_sections;
-            live += item->size;
-            continue;
+            index[i] = p->n_items++;
+            p->source[index[i]] = kept[i];
+            p->items[index[i]] = items[kept[i]];
+            p->items[index[i]].life.lo = p->n_sections;
+            live += items[kept[i]].size;
+            p->bound = max64(p->bound, live);
+        } else {
+            p->n_sections += events[e - 1] >= n;
+            p->items[index[i]].life.hi = p->n_sections;
+            live -= items[kept[i]].size;
         }
-        if (events[e - 1] >= n) p->load[p->n_sections++] = live;
-        p->bound = max64(p->bound, live);
-        item->life.hi = p->n_sections;
-        live -= item->size;
     }
 }
 
 Packing make_packing(Pool *pool, const Item *items, int count) {
     Packing p = {pool, NEW(pool, Item, count), NEW(pool, int, count)};
-    int64_t highest = 0; /* no sum of offsets and sizes exceeds twice this */
+    int *kept = NEW(pool, int, count), n_kept = 0;
+    int64_t stacked = 0;
     for (int i = 0; i < count; i++) {
-        const Item *item = &items[i];
-        if (!item->size || item->life.lo >= item->life.hi) continue;
-        highest = checked_add(pool, checked_add(pool, highest, item->size), item->alignment);
-        if (item->pinned) highest = checked_add(pool, highest, item->offset);
-        p.source[p.n_items] = i;
-        p.items[p.n_items++] = *item;
+        int64_t top = checked_add(pool, items[i].pinned ? items[i].offset : 0, items[i].size);
+        p.bound = max64(p.bound, top);
+        stacked = checked_add(pool, checked_add(pool, stacked, top), items[i].alignment);
+        if (items[i].size && items[i].life.lo < items[i].life.hi) kept[n_kept++] = i;
     }
-    checked_mul(pool, highest, 2);
-    find_sections(&p);
+    checked_mul(pool, stacked, 4); /* so no later sum overflows */
+    find_sections(&p, items, kept, n_kept);
     return p;
 }
 
-/* ---- First fit ---- */
-
-/* Addresses in use, as sorted spans that do not touch. */
-typedef struct {
-    Span *spans;
-    int count, capacity;
-} Taken;
-
-/* A node of a segment tree over the sections. Its spans merge, so that a query does not visit every live item. */
-typedef struct {
-    Taken throughout, sometime;
-} Era;
-
-enum { MAX_SETS = 4 * 32 }; /* an interval meets at most four nodes on each level of the tree */
+enum { FIRST_FIT_WORK = 500 /* per item */, MAX_REFITS = 64 };
 
 typedef struct {
-    Taken *sets[MAX_SETS];
-    int count;
-} Sets;
+    Packing packing;
+    Packed result;
+    int64_t goal, work;
+    int64_t *best, *trial; /* offsets */
+} Packer;
 
-static int first_reaching(const Taken *taken, int64_t address) {
-    int lo = 0;
-    for (int hi = taken->count; lo < hi;) {
-        int middle = (lo + hi) / 2;
-        if (taken->spans[middle].hi < address)
-            lo = middle + 1;
-        else
-            hi = middle;
-    }
-    return lo;
+static bool is_settled(const Packer *p) {
+    return p->result.height <= max64(p->goal, p->result.least) ||
+           (p->goal != LEAST_CAPACITY && p->result.least > p->goal);
 }
 
-static void take(Pool *pool, Taken *taken, Span span) {
-    if (taken->count == taken->capacity) {
-        taken->capacity = 2 * taken->count + 2;
-        Span *larger = NEW(pool, Span, taken->capacity);
-        taken->spans = taken->count ? memcpy(larger, taken->spans, taken->count * sizeof(Span)) : larger;
-    }
-    int from = first_reaching(taken, span.lo), to = from;
-    for (; to < taken->count && taken->spans[to].lo <= span.hi; to++)
-        span = (Span){min64(span.lo, taken->spans[to].lo), max64(span.hi, taken->spans[to].hi)};
-    if (to != from + 1) memmove(&taken->spans[from + 1], &taken->spans[to], (taken->count - to) * sizeof(Span));
-    taken->spans[from] = span;
-    taken->count += from + 1 - to;
+static void consider_trial(Packer *p) {
+    int64_t height = p->packing.bound;
+    for (int i = 0; i < p->packing.n_items; i++) height = max64(height, p->trial[i] + p->packing.items[i].size);
+    if (height >= p->result.height) return;
+    p->result.height = height;
+    memcpy(p->best, p->trial, p->packing.n_items * sizeof *p->best);
 }
 
-/* Lists the sets that an item with this life must avoid, and those that it joins. */
-static void find_sets(Era *eras, int at, Span era, Span life, Sets *avoid, Sets *join) {
-    if (life.hi <= era.lo || era.hi <= life.lo) return;
-    bool covers = life.lo <= era.lo && era.hi <= life.hi;
-    Taken *obstacles = covers ? &eras[at].sometime : &eras[at].throughout;
-    if (obstacles->count) avoid->sets[avoid->count++] = obstacles;
-    join->sets[join->count++] = &eras[at].sometime;
-    if (covers) {
-        if (length(era) > 1) join->sets[join->count++] = &eras[at].throughout;
-        return;
-    }
-    int64_t middle = (era.lo + era.hi) / 2;
-    find_sets(eras, at + 1, (Span){era.lo, middle}, life, avoid, join);
-    find_sets(eras, at + 2 * (int)(middle - era.lo), (Span){middle, era.hi}, life, avoid, join);
-}
-
-static int64_t lowest_gap(const Sets *avoid, const Item *item) {
-    int cursors[MAX_SETS];
-    memset(cursors, 0, avoid->count * sizeof *cursors);
-    int64_t offset = 0;
-    for (int i = 0, clear = 0; clear < avoid->count; clear++, i = i + 1 < avoid->count ? i + 1 : 0) {
-        const Taken *taken = avoid->sets[i];
-        for (; cursors[i] < taken->count && taken->spans[cursors[i]].lo < offset + item->size; cursors[i]++) {
-            int64_t top = taken->spans[cursors[i]].hi;
-            if (top <= offset) continue;
-            offset = item->alignment > 1 ? round_up(top, item->alignment) : top;
-            clear = 0;
-        }
-    }
-    return offset;
-}
-
-int64_t first_fit(const Packing *p, const int *order, int64_t *offsets) {
-    Pool *pool = pool_child(p->pool);
-    Era *eras = NEW(pool, Era, 2 * (int64_t)p->n_sections);
-    int64_t height = 0;
-    for (int pinned = 1; pinned >= 0; pinned--)
-        for (int i = 0; i < p->n_items; i++) {
-            const Item *item = &p->items[order[i]];
-            if (item->pinned != pinned) continue;
-            Sets avoid, join;
-            avoid.count = join.count = 0;
-            find_sets(eras, 0, (Span){0, p->n_sections}, item->life, &avoid, &join);
-            int64_t offset = offsets[order[i]] = pinned ? item->offset : lowest_gap(&avoid, item);
-            for (int set = 0; set < join.count; set++) take(pool, join.sets[set], (Span){offset, offset + item->size});
-            height = max64(height, offset + item->size);
-        }
+static void try_order(Packer *p, const int64_t *keys) {
+    Pool *pool = pool_child(p->packing.pool);
+    first_fit(&p->packing, falling_order(pool, keys, p->packing.n_items), p->trial);
     pool_free(pool);
-    return height;
+    consider_trial(p);
+}
+
+/* Refits again and again, each time giving the items that stuck out an earlier turn. */
+static void promote_offenders(Packer *p, int64_t *keys) {
+    const Packing *packing = &p->packing;
+    int64_t cost = (int64_t)packing->n_items * FIRST_FIT_WORK, limit = max64(p->goal, p->result.least);
+    for (int64_t rounds = min64(p->work / 3 / cost, MAX_REFITS); rounds && !is_settled(p); rounds--, p->work -= cost) {
+        for (int i = 0; i < packing->n_items; i++)
+            if (p->trial[i] + packing->items[i].size > limit && keys[i] < INT64_MAX / 4) keys[i] = 2 * keys[i] + 1;
+        try_order(p, keys);
+    }
+}
+
+/* Every height that matters is a multiple of this. */
+static int64_t common_unit(const Packing *packing) {
+    int64_t unit = 0;
+    for (const Item *item = packing->items; item < packing->items + packing->n_items; item++) {
+        int64_t numbers[] = {item->size, item->pinned ? item->offset : item->alignment > 1 ? item->alignment : 0};
+        for (int i = 0; i < COUNT(numbers); i++)
+            for (int64_t other = numbers[i], remainder; other; unit = other, other = remainder)
+                remainder = unit % other;
+    }
+    return unit;
+}
+
+/* Tries the goal or the bound first, and then bisects with a share of the work that is left. */
+static void search_heights(Packer *p) {
+    int64_t unit = common_unit(&p->packing), lowest = max64(p->goal, p->result.least);
+    for (int64_t target = lowest; !is_settled(p) && lowest < p->result.height;) {
+        int64_t share = p->goal == LEAST_CAPACITY ? p->work / 3 : p->work;
+        if (!can_search(&p->packing, share)) return;
+        p->work -= share;
+        Verdict verdict = search_packing(&p->packing, target, &share, p->trial);
+        p->work += share;
+        if (verdict == FITS)
+            consider_trial(p);
+        else
+            lowest = round_up(target + 1, unit);
+        if (verdict == IMPOSSIBLE) p->result.least = lowest;
+        target = lowest + round_down((p->result.height - lowest) / 2, unit);
+    }
+}
+
+Packed pack_items(Pool *pool, Item *items, int count, int64_t capacity, int64_t work) {
+    Pool *own = pool_child(pool);
+    Packer p = {make_packing(own, items, count), {INT64_MAX}, capacity, work, NEW(own, int64_t, count),
+                NEW(own, int64_t, count)};
+    p.result.least = p.packing.bound;
+    int64_t *keys = NEW(own, int64_t, count);
+    for (int i = 0; i < p.packing.n_items; i++) keys[i] = p.packing.items[i].size;
+    try_order(&p, keys);
+    if (!is_settled(&p)) promote_offenders(&p, keys);
+    if (!is_settled(&p)) search_heights(&p);
+    for (int i = 0; i < count; i++)
+        if (!items[i].pinned) items[i].offset = 0;
+    for (int i = 0; i < p.packing.n_items; i++) items[p.packing.source[i]].offset = p.best[i];
+    pool_free(own);
+    return p.result;
 }

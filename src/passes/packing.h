@@ -10,20 +10,42 @@ typedef struct {
     bool pinned; /* the offset is given */
 } Item;
 
-/* Items with bytes, whose lives count sections: the fewest moments that show which items are live together. */
+typedef struct {
+    int64_t height; /* of the placement that was found */
+    int64_t least;  /* no placement is lower */
+} Packed;
+
+/* Work counts steps, so that results do not depend on the machine. A core does roughly this many a second. */
+#define WORK_PER_SECOND INT64_C(500000000)
+#define LEAST_CAPACITY (-1)
+
+/* Sets the offsets: greedily and then, while the result exceeds `capacity` and there is work left, by searching. */
+Packed pack_items(Pool *pool, Item *items, int count, int64_t capacity, int64_t work);
+
+/* The indices of `keys` by falling key, and rising index among equals. */
+int *falling_order(Pool *pool, const int64_t *keys, int count);
+
+/* ---- Its parts ---- */
+
+/* The items that take room, in order of birth. Their lives count sections: the fewest moments that show which items are
+ * live together. */
 typedef struct {
     Pool *pool;
     Item *items;
     int *source; /* each item's index in the caller's list */
     int n_items, n_sections;
-    int64_t *load; /* live bytes, by section */
-    int64_t bound; /* the highest load */
+    int64_t bound; /* the most bytes that are live at once */
 } Packing;
 
 Packing make_packing(Pool *pool, const Item *items, int count);
 
-/* The indices of `keys` by falling key, and rising index among equals. */
-int *falling_order(Pool *pool, const int64_t *keys, int count);
+/* Puts each item in turn as low as it fits, pinned ones first. */
+void first_fit(const Packing *packing, const int *order, int64_t *offsets);
 
-/* Puts each item in turn as low as it fits, pinned ones first, and returns the height. */
-int64_t first_fit(const Packing *packing, const int *order, int64_t *offsets);
+typedef enum { FITS, IMPOSSIBLE, UNKNOWN } Verdict;
+
+/* Whether that much work would let a search place every item once. */
+bool can_search(const Packing *packing, int64_t work);
+
+/* Takes its steps off *work. `capacity` is at least the bound. Sets the offsets only if the items fit. */
+Verdict search_packing(const Packing *packing, int64_t capacity, int64_t *work, int64_t *offsets);

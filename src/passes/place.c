@@ -5,27 +5,26 @@
 static int64_t aligned_size(const Buffer *buffer) { return round_up(buffer->size, SNUG_ALIGNMENT); }
 
 /* Sizes count units of SNUG_ALIGNMENT, so any offset will do. */
-static Packing packing_of(Pool *pool, Buffer **buffers, int count) {
+static Item *items_of(Pool *pool, Buffer **buffers, int count) {
     Item *items = NEW(pool, Item, count);
     for (int i = 0; i < count; i++)
         items[i] = (Item){{buffers[i]->first, buffers[i]->last + 1}, ceil_div(buffers[i]->size, SNUG_ALIGNMENT), 1};
-    return make_packing(pool, items, count);
+    return items;
 }
 
 int64_t live_bound(Pool *pool, Buffer **buffers, int count) {
     Pool *work = pool_child(pool);
-    int64_t units = packing_of(work, buffers, count).bound;
+    int64_t units = make_packing(work, items_of(work, buffers, count), count).bound;
     pool_free(work);
     return checked_mul(pool, units, SNUG_ALIGNMENT);
 }
 
 static int64_t place_packed(Pool *pool, Buffer **buffers, int count) {
-    Packing p = packing_of(pool, buffers, count);
-    int64_t *sizes = NEW(pool, int64_t, p.n_items), *offsets = NEW(pool, int64_t, p.n_items);
-    for (int i = 0; i < p.n_items; i++) sizes[i] = p.items[i].size;
-    int64_t height = checked_mul(pool, first_fit(&p, falling_order(pool, sizes, p.n_items), offsets), SNUG_ALIGNMENT);
-    for (int i = 0; i < p.n_items; i++) buffers[p.source[i]]->offset = offsets[i] * SNUG_ALIGNMENT;
-    return height;
+    Item *items = items_of(pool, buffers, count);
+    int64_t units = pack_items(pool, items, count, LEAST_CAPACITY, WORK_PER_SECOND / 500).height;
+    int64_t bytes = checked_mul(pool, units, SNUG_ALIGNMENT);
+    for (int i = 0; i < count; i++) buffers[i]->offset = items[i].offset * SNUG_ALIGNMENT;
+    return bytes;
 }
 
 static int64_t place_apart(Pool *pool, Buffer **buffers, int count) {
