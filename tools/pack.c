@@ -12,7 +12,7 @@
 enum { DEFAULT_EFFORT = 4, MAX_EFFORT = 1000000 };
 
 typedef struct {
-    int lower, upper, size, alignment, offset, gaps; /* -1 if absent */
+    int id, lower, upper, size, alignment, offset, gaps; /* -1 if absent */
 } Columns;
 
 static int required_column(const Table *table, const char *const *names) {
@@ -24,8 +24,8 @@ static int required_column(const Table *table, const char *const *names) {
 }
 
 static Columns find_columns(const Table *table) {
-    required_column(table, NAMES("id", "buffer", "buffer_id"));
     Columns columns;
+    columns.id = required_column(table, NAMES("id", "buffer", "buffer_id"));
     columns.lower = required_column(table, NAMES("lower", "start", "begin"));
     columns.upper = required_column(table, NAMES("upper", "end"));
     columns.size = required_column(table, NAMES("size"));
@@ -52,6 +52,9 @@ static Item read_item(const Table *table, const Row *row, Columns columns) {
     item.size = cell_from(table, row, columns.size, 0);
     item.alignment = is_given(row, columns.alignment) ? cell_from(table, row, columns.alignment, 1) : 1;
     if (item.pinned) item.offset = cell_from(table, row, columns.offset, 0);
+    if (row == &table->rows[table->n_rows - 1] && !strcasecmp(row->cells[columns.id], "total"))
+        fail(table->pool, SNUG_INVALID, "line %d looks like a row of totals; remove it, or rename the buffer",
+             row->line);
     if (item.offset % item.alignment)
         fail(table->pool, SNUG_INVALID, "line %d: the offset is not a multiple of the alignment", row->line);
     return item;

@@ -3,22 +3,29 @@
 #include <stdlib.h>
 
 typedef struct {
-    int64_t key;
+    int64_t key, tie_break;
     int index;
-} Keyed;
+} Rank;
 
-static int by_falling_key(const void *left, const void *right) {
-    const Keyed *a = left, *b = right;
-    return a->key != b->key ? (a->key < b->key ? 1 : -1) : a->index - b->index;
+static int by_rank(const void *left, const void *right) {
+    const Rank *a = left, *b = right;
+    if (a->key != b->key) return a->key < b->key ? 1 : -1;
+    if (a->tie_break != b->tie_break) return a->tie_break < b->tie_break ? 1 : -1;
+    return a->index - b->index;
+}
+
+static int *sort_ranks(Pool *pool, Rank *ranks, int count) {
+    for (int i = 0; i < count; i++) ranks[i].index = i;
+    qsort(ranks, count, sizeof *ranks, by_rank);
+    int *order = NEW(pool, int, count);
+    for (int i = 0; i < count; i++) order[i] = ranks[i].index;
+    return order;
 }
 
 int *falling_order(Pool *pool, const int64_t *keys, int count) {
-    Keyed *keyed = NEW(pool, Keyed, count);
-    for (int i = 0; i < count; i++) keyed[i] = (Keyed){keys[i], i};
-    qsort(keyed, count, sizeof *keyed, by_falling_key);
-    int *order = NEW(pool, int, count);
-    for (int i = 0; i < count; i++) order[i] = keyed[i].index;
-    return order;
+    Rank *ranks = NEW(pool, Rank, count);
+    for (int i = 0; i < count; i++) ranks[i].key = keys[i];
+    return sort_ranks(pool, ranks, count);
 }
 
 /* A section closes at the first death after a birth. */
@@ -62,7 +69,7 @@ Packing make_packing(Pool *pool, const Item *items, int count) {
     return p;
 }
 
-enum { FIRST_FIT_WORK = 500 /* per item */, MAX_REFITS = 64 };
+enum { FIRST_FIT_WORK = 500 /* per item */, GREEDY_ORDERS = 5 };
 
 typedef struct {
     Packing packing;
@@ -84,22 +91,25 @@ static void consider_trial(Packer *p) {
     memcpy(p->best, p->trial, p->packing.n_items * sizeof *p->best);
 }
 
-static void try_order(Packer *p, const int64_t *keys) {
-    Pool *pool = pool_child(p->packing.pool);
-    first_fit(&p->packing, falling_order(pool, keys, p->packing.n_items), p->trial);
-    pool_free(pool);
-    consider_trial(p);
+/* The greedy orders, by two falling keys and then by birth. The first reaches the bound on most networks. */
+static Rank greedy_rank(int order, const Item *item) {
+    switch (order) {
+    case 0: return (Rank){item->size, 0};
+    case 1: return (Rank){item->size, item->life.hi};
+    case 2: return (Rank){item->size, length(item->life)};
+    case 3: return (Rank){min64(item->size, INT32_MAX) * length(item->life), item->size};
+    default: return (Rank){length(item->life), item->size};
+    }
 }
 
-/* Refits again and again, each time giving the items that stuck out an earlier turn. */
-static void promote_offenders(Packer *p, int64_t *keys) {
-    const Packing *packing = &p->packing;
-    int64_t cost = (int64_t)packing->n_items * FIRST_FIT_WORK, limit = max64(p->goal, p->result.least);
-    for (int64_t rounds = min64(p->work / 3 / cost, MAX_REFITS); rounds && !is_settled(p); rounds--, p->work -= cost) {
-        for (int i = 0; i < packing->n_items; i++)
-            if (p->trial[i] + packing->items[i].size > limit && keys[i] < INT64_MAX / 4) keys[i] = 2 * keys[i] + 1;
-        try_order(p, keys);
-    }
+static void try_greedy(Packer *p, int order) {
+    Pool *pool = pool_child(p->packing.pool);
+    int count = p->packing.n_items;
+    Rank *ranks = NEW(pool, Rank, count);
+    for (int i = 0; i < count; i++) ranks[i] = greedy_rank(order, &p->packing.items[i]);
+    first_fit(&p->packing, sort_ranks(pool, ranks, count), p->trial);
+    pool_free(pool);
+    consider_trial(p);
 }
 
 /* Every height that matters is a multiple of this. */
@@ -137,10 +147,10 @@ Packed pack_items(Pool *pool, Item *items, int count, int64_t capacity, int64_t 
     Packer p = {make_packing(own, items, count), {INT64_MAX}, capacity, work, NEW(own, int64_t, count),
                 NEW(own, int64_t, count)};
     p.result.least = p.packing.bound;
-    int64_t *keys = NEW(own, int64_t, count);
-    for (int i = 0; i < p.packing.n_items; i++) keys[i] = p.packing.items[i].size;
-    try_order(&p, keys);
-    if (!is_settled(&p)) promote_offenders(&p, keys);
+    try_greedy(&p, 0);
+    int64_t cost = (int64_t)count * FIRST_FIT_WORK;
+    for (int order = 1; order < GREEDY_ORDERS && !is_settled(&p) && p.work >= cost; order++, p.work -= cost)
+        try_greedy(&p, order);
     if (!is_settled(&p)) search_heights(&p);
     for (int i = 0; i < count; i++)
         if (!items[i].pinned) items[i].offset = 0;
