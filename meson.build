@@ -1,13 +1,13 @@
 project('snug', 'c', version: '0.1.0', meson_version: '>=0.61',
-        default_options: ['c_std=gnu11', 'buildtype=release', 'warning_level=2', 'default_library=both'])
+        default_options: ['c_std=gnu11', 'buildtype=release', 'warning_level=2'])
 
 cc = meson.get_compiler('c')
 add_project_arguments('-D_GNU_SOURCE', '-ffp-contract=fast', '-fno-math-errno', '-Wshadow', '-Wvla',
                       '-Wno-missing-field-initializers', language: 'c')
 
 includes = include_directories('include', 'src')
-dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m'),
-                cc.find_library('protobuf-nanopb', has_headers: 'pb_decode.h')]
+dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m')]
+nanopb = cc.find_library('protobuf-nanopb', has_headers: 'pb_decode.h')
 cc.has_header('uthash.h', required: true)
 
 sources = []
@@ -19,13 +19,26 @@ subdir('src/passes')
 subdir('src/backend')
 subdir('src/api')
 
-libsnug = both_libraries('snug', sources, include_directories: includes, dependencies: dependencies,
-                         link_whole: kernels, gnu_symbol_visibility: 'hidden', version: meson.project_version(),
-                         install: true)
-
 # The tool and the tests also use the library's internals.
-snug_internal = declare_dependency(include_directories: includes, dependencies: dependencies,
-                                   link_with: libsnug.get_static_lib())
+internals = static_library('snug_internals', sources, include_directories: includes, dependencies: [dependencies, nanopb],
+                           link_whole: kernels, gnu_symbol_visibility: 'hidden', pic: true)
+snug_internal = declare_dependency(include_directories: includes, dependencies: dependencies, link_with: internals)
+
+# Users get one object, nanopb included, in which only the snug_ symbols are global: no other name can clash with
+# theirs, even in the static library.
+merged = custom_target('merged', input: internals, output: 'merged.o',
+                       command: [cc.cmd_array(), '-r', '-nostdlib', '-o', '@OUTPUT@', '-Wl,--whole-archive', '@INPUT@',
+                                 '-Wl,--no-whole-archive', '-lprotobuf-nanopb'])
+sealed = custom_target('sealed', input: merged, output: 'snug.o',
+                       command: [find_program('objcopy'), '--wildcard', '--keep-global-symbol=snug_*', '@INPUT@',
+                                 '@OUTPUT@'])
+shared = shared_library('snug', sealed, dependencies: dependencies, version: meson.project_version(), install: true)
+static_library('snug', sealed, install: true)
+snug_public = declare_dependency(include_directories: 'include', link_with: shared)
+
+install_headers('include/snug.h')
+import('pkgconfig').generate(name: 'snug', description: 'A graph compiler that plans memory to the byte',
+                             libraries: ['-L${libdir}', '-lsnug'], libraries_private: dependencies)
 
 subdir('tools')
 subdir('tests')

@@ -49,34 +49,14 @@ const char *suggestion(Pool *pool, const char *typed, const char *const *names, 
     return best ? pool_printf(pool, "; did you mean '%s'?", best) : "";
 }
 
-/* All the flags of one command. */
-typedef struct {
-    const Flag **flags;
-    int count;
-} FlagList;
-
 static const Flag help_flag = {"help", NULL, "show this help", 'h'};
 
-static FlagList list_flags(Pool *pool, const Command *command) {
+FlagList list_flags(Pool *pool, const Command *command) {
     FlagList list = {0};
     for (int table = 0; table < COUNT(command->flags); table++)
         for (const Flag *f = command->flags[table]; f && f->name; f++) APPEND(pool, list.flags, list.count, f);
     APPEND(pool, list.flags, list.count, &help_flag);
     return list;
-}
-
-static _Noreturn void show_help(const Args *args, FlagList list) {
-    const Command *command = args->command;
-    printf("Usage: snug %s %s [OPTION]...\n%s\n\nOptions:\n", command->name, command->operands, command->summary);
-    for (int i = 0; i < list.count; i++) {
-        const Flag *f = list.flags[i];
-        const char *letter = f->letter ? pool_printf(args->pool, "-%c,", f->letter) : "";
-        const char *form = pool_printf(args->pool, "--%s %s", f->name, f->value ? f->value : "");
-        printf("  %3s %-31s  %s\n", letter, form, f->help);
-    }
-    printf("\nExample:\n  %s\n", command->example);
-    pool_free(args->pool);
-    exit(EXIT_SUCCESS);
 }
 
 static _Noreturn void reject_flag(const Args *args, FlagList list, const char *typed) {
@@ -109,9 +89,9 @@ Args parse_args(Pool *pool, const Command *command, int argc, char **argv) {
         const Flag *f = flag_of_code(list, code);
         if (code == ':') usage_error(&args, "%s needs a value", argv[optind - 1]);
         if (!f) reject_flag(&args, list, argv[optind - 1]);
-        if (f == &help_flag) show_help(&args, list);
         APPEND(pool, args.given, args.n_given, (GivenFlag){f, f->value ? optarg : ""});
     }
+    if (flag(&args, "help")) return args;
     args.operands = argv + optind;
     args.n_operands = argc - optind;
     if (args.n_operands < command->min_operands) usage_error(&args, "%s is missing", command->operands);

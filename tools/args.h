@@ -33,7 +33,14 @@ struct Args {
     int n_operands, n_given;
 };
 
-/* argv[0] is the command's name. Answers --help itself, and then exits. */
+typedef struct {
+    const Flag **flags;
+    int count;
+} FlagList;
+
+FlagList list_flags(Pool *pool, const Command *command); /* --help included */
+
+/* argv[0] is the command's name. With --help, the operands are not read. */
 Args parse_args(Pool *pool, const Command *command, int argc, char **argv);
 
 _Noreturn void usage_error(const Args *args, const char *format, ...) PRINTF(2);

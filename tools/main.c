@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "args.h"
+#include "help.h"
 #include "progress.h"
 
 /* Each is defined in the file of its name. */
@@ -12,13 +12,6 @@ static const Command *const commands[] = {
     &run_command,
     &pack_command,
 };
-
-static void show_overview(void) {
-    puts("Usage: snug COMMAND [ARGUMENT]...\n"
-         "Compiles a neural network into a program whose memory is planned to the byte, and runs it.\n\nCommands:");
-    for (int i = 0; i < COUNT(commands); i++) printf("  %-8s  %s\n", commands[i]->name, commands[i]->summary);
-    puts("\n'snug COMMAND --help' shows a command's options and an example.");
-}
 
 static const Command *find_command(Pool *pool, const char *name) {
     const char *names[COUNT(commands)];
@@ -32,12 +25,14 @@ static const Command *find_command(Pool *pool, const char *name) {
 static void dispatch(Pool *pool, int argc, char **argv) {
     if (argc < 2) usage_error(&(Args){pool}, "a command is missing");
     if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
-        show_overview();
+        print_overview(commands, COUNT(commands));
+    } else if (!strcmp(argv[1], "--manual")) {
+        print_manual(pool, commands, COUNT(commands));
     } else if (!strcmp(argv[1], "--version")) {
         puts("snug " SNUG_VERSION);
     } else {
         Args args = parse_args(pool, find_command(pool, argv[1]), argc - 1, argv + 1);
-        args.command->run(&args);
+        (flag(&args, "help") ? print_help : args.command->run)(&args);
     }
     clear_progress();
     if (fflush(stdout) || ferror(stdout)) fail(pool, SNUG_IO, "cannot write the results: %s", strerror(errno));
