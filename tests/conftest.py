@@ -6,6 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
+import onnx
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -63,3 +64,22 @@ def corpus():
     if "SNUG_CORPUS" not in os.environ:
         pytest.skip("SNUG_CORPUS is not set")
     return Path(os.environ["SNUG_CORPUS"]).resolve()
+
+
+@pytest.fixture
+def onnx_file(tmp_path):
+    """Saves a model, which may be in ONNX's text syntax, and returns its path. Initializers are arrays or protos."""
+
+    def save(model, name="model.onnx", **initializers):
+        if isinstance(model, str):
+            header = '<ir_version: 10, opset_import: ["" : 21, "local" : 1]>'
+            model = onnx.parser.parse_model(header + model)
+        for key, value in initializers.items():
+            tensor = value if isinstance(value, onnx.TensorProto) else onnx.numpy_helper.from_array(value, key)
+            model.graph.initializer.append(tensor)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(model.SerializeToString())
+        return path
+
+    return save
