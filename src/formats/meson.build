@@ -1,7 +1,11 @@
 sources += files(
   'csv.c',
   'encoding.c',
+  'json_read.c',
+  'json_text.c',
   'npy.c',
+  'onnx.c',
+  'onnx_tensor.c',
   'ports.c',
   'protobuf.c',
 )

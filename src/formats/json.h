@@ -1,0 +1,9 @@
+/* oneDNN Graph's JSON format. */
+#pragma once
+
+#include "graph/model.h"
+
+/* Whether the file starts like a JSON text, in any encoding. */
+bool looks_like_json(MappedFile file);
+
+void read_json_graph(Model *model, MappedFile file);

@@ -1,0 +1,116 @@
+#include "formats/json_text.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "formats/json.h"
+
+static bool starts_with(MappedFile file, const char *prefix) {
+    return file.size >= strlen(prefix) && !memcmp(file.data, prefix, strlen(prefix));
+}
+
+static bool is_utf16(MappedFile file) { return starts_with(file, "\xff\xfe") || starts_with(file, "\xfe\xff"); }
+
+static MappedFile without_mark(MappedFile file) {
+    return starts_with(file, "\xef\xbb\xbf") ? (MappedFile){file.data + 3, file.size - 3} : file;
+}
+
+bool looks_like_json(MappedFile file) {
+    file = without_mark(file);
+    size_t at = 0;
+    while (at < file.size && file.data[at] && strchr(" \t\r\n", file.data[at])) at++;
+    return is_utf16(file) || (at < file.size && (file.data[at] == '{' || file.data[at] == '['));
+}
+
+static void release_json(void *json) { json_decref(json); }
+
+json_t *own_json(Pool *pool, json_t *json) {
+    if (!json) fail(pool, SNUG_NO_MEMORY, "out of memory");
+    pool_defer(pool, release_json, json);
+    return json;
+}
+
+static bool is_utf8(const char *text, size_t size) {
+    json_t *string = json_stringn(text, size);
+    json_decref(string);
+    return string != NULL;
+}
+
+const char *as_utf8(Pool *pool, const char *text) {
+    if (is_utf8(text, strlen(text))) return text;
+    char *converted = NEW(pool, char, 2 * strlen(text) + 1), *out = converted;
+    for (const uint8_t *in = (const uint8_t *)text; *in; in++) {
+        if (*in >= 0x80) *out++ = (char)(0xc0 | *in >> 6);
+        *out++ = (char)(*in >= 0x80 ? *in & 0xbf : *in);
+    }
+    return converted;
+}
+
+/* Hands jansson the text one token at a time, rewriting the tokens that it would reject. */
+typedef struct {
+    const char *at, *end;
+    const char *token_end;
+    bool is_quoted_word, is_string, is_latin1;
+} Feed;
+
+static const char *string_end(const char *at, const char *end) {
+    for (at++; at < end && *at != '"'; at++) at += *at == '\\' && at + 1 < end;
+    return at + (at < end);
+}
+
+static const char *word_end(const char *at, const char *end) {
+    while (at < end && !strchr(" \t\r\n,:[]{}\"", *at)) at++;
+    return at;
+}
+
+static bool is_unreadable_number(const char *word, size_t size) {
+    char text[64];
+    if (size >= sizeof text) return false;
+    memcpy(text, word, size);
+    text[size] = 0;
+    const char *digits = text + (*text == '-');
+    if (!strcasecmp(digits, "inf") || !strcasecmp(digits, "infinity") || !strcasecmp(digits, "nan")) return true;
+    char *rest;
+    errno = 0;
+    long long value = strtoll(text, &rest, 10);
+    return value && errno == ERANGE && !*rest;
+}
+
+static void start_token(Feed *feed) {
+    const char *at = feed->at;
+    feed->is_string = *at == '"';
+    feed->token_end = feed->is_string ? string_end(at, feed->end) : word_end(at, feed->end);
+    feed->is_quoted_word = !feed->is_string && feed->token_end > at && is_unreadable_number(at, feed->token_end - at);
+    feed->is_latin1 = feed->is_string && !is_utf8(at, feed->token_end - at);
+    if (feed->token_end == at) feed->token_end++;
+}
+
+static size_t feed_text(void *buffer, size_t room, void *context) {
+    Feed *feed = context;
+    char *out = buffer;
+    while (feed->at < feed->end && out + sizeof "\\u0000" <= (char *)buffer + room) {
+        if (feed->at == feed->token_end) {
+            start_token(feed);
+            if (feed->is_quoted_word) *out++ = '"';
+        }
+        uint8_t byte = *feed->at++;
+        /* The writer escapes line ends, so a raw one is a missing quote, which jansson should report. */
+        if (feed->is_string && byte != '\n' && (byte < ' ' || (feed->is_latin1 && byte >= 0x80)))
+            out += snprintf(out, sizeof "\\u0000", "\\u%04x", byte);
+        else
+            *out++ = (char)byte;
+        if (feed->is_quoted_word && feed->at == feed->token_end) *out++ = '"';
+    }
+    return out - (char *)buffer;
+}
+
+json_t *parse_lenient_json(Pool *pool, MappedFile file) {
+    if (is_utf16(file)) fail(pool, SNUG_INVALID, "the file is UTF-16; save it as UTF-8");
+    file = without_mark(file);
+    const char *text = (const char *)file.data;
+    json_error_t error;
+    json_t *json = json_load_callback(feed_text, &(Feed){text, text + file.size, text}, JSON_REJECT_DUPLICATES, &error);
+    if (!json) fail(pool, SNUG_INVALID, "line %d, column %d: %s", error.line, error.column, error.text);
+    return own_json(pool, json);
+}

@@ -1,0 +1,212 @@
+/* Casts, quantisation, and the products of quantised operands. */
+#include "graph/ops/geometry.h"
+
+static bool is_f8(Dtype dtype) { return dtype == SNUG_F8_E4M3 || dtype == SNUG_F8_E5M2; }
+
+/* ONNX clamps to the largest finite f8 unless told not to. */
+static Value convert(Graph *g, const Call *call, Value x, Dtype dtype) {
+    double largest = dtype == SNUG_F8_E4M3 ? 448 : 57344;
+    if (is_f8(dtype) && attr_int(call, "saturate")) x = clamp(g, cast(g, x, SNUG_F32), -largest, largest);
+    return cast(g, x, dtype);
+}
+
+static Value type_cast(Graph *g, const Call *call) {
+    Dtype from = call->in[0]->dtype, to = declared_dtype(call);
+    REQUIRE(g, is_float(from) && is_float(to), "it converts between floats, not from %s to %s", dtypes[from].name,
+            dtypes[to].name);
+    return cast(g, call->in[0], to);
+}
+
+static Value onnx_cast(Graph *g, const Call *call) {
+    Value x = call->in[0];
+    Dtype to = call->in[1] ? call->in[1]->dtype : onnx_dtype(g->pool, attr_int(call, "to"));
+    /* A float beyond a 4-bit range wraps, as it does in the ONNX package, which goes through a wider integer. */
+    return convert(g, call, is_float(x->dtype) && dtypes[to].bits == 4 ? cast(g, x, SNUG_S32) : x, to);
+}
+
+/* ---- Scales and zero points ---- */
+
+/* A tensor and its parameters in f32, shaped to broadcast against each other. `zero` is NULL if it is all zeros. */
+typedef struct {
+    Value x, scale, zero;
+} Scaled;
+
+static Value unless_zeros(Graph *g, Value zero, Dtype dtype) {
+    if (!zero) return NULL;
+    bool is_zeros = zero->prim == PRIM_CONSTANT;
+    for (int64_t i = 0; is_zeros && i < volume(&zero->shape); i++)
+        is_zeros = as_double(zero->dtype, load_number(zero->dtype, zero->data, i)) == 0;
+    return is_zeros ? NULL : cast(g, zero, dtype);
+}
+
+static Scaled scaled(Graph *g, Value x, Value scale, Value zero) {
+    REQUIRE(g, is_float(scale->dtype), "the scales are %s, not floats", type_of(scale));
+    REQUIRE(g, !zero || volume(&zero->shape) == 1 || volume(&zero->shape) == volume(&scale->shape),
+            "there are %lld zero points for %lld scales", (long long)volume(&zero->shape),
+            (long long)volume(&scale->shape));
+    zero = unless_zeros(g, zero, SNUG_F32);
+    if (zero)
+        zero = volume(&zero->shape) == 1 ? broadcast(g, reshape(g, zero, (Shape){0}), scale->shape)
+                                         : reshape(g, zero, scale->shape);
+    return (Scaled){cast(g, x, SNUG_F32), cast(g, scale, SNUG_F32), zero};
+}
+
+static Scaled with_parameters_as(Graph *g, Scaled s, Value scale) {
+    return (Scaled){s.x, scale, s.zero ? reshape(g, s.zero, scale->shape) : NULL};
+}
+
+/* An axis of x is split into blocks, so that the parameters broadcast. A ragged last block needs them repeated. */
+static Scaled per_block(Graph *g, Scaled s, int axis, int64_t block) {
+    int64_t extent = extent_of(s.x, axis), count = extent_of(s.scale, axis);
+    REQUIRE(g, block > 0 && count == ceil_div(extent, block),
+            "%lld scales do not suit blocks of %lld on an extent of %lld", (long long)count, (long long)block,
+            (long long)extent);
+    if (block == 1 || count == 1) return s;
+    if (extent % block) {
+        Value blocks = divide(g, iota(g, SNUG_S64, SHAPE(extent), 0), integer(g, SNUG_S64, block));
+        return (Scaled){s.x, take(g, s.scale, blocks, axis), s.zero ? take(g, s.zero, blocks, axis) : NULL};
+    }
+    s.x = regroup(g, s.x, axis, axis + 1, SHAPE(count, block));
+    return with_parameters_as(g, s, regroup(g, s.scale, axis, axis + 1, SHAPE(count, 1)));
+}
+
+static Scaled per_group(Graph *g, const Call *call, Scaled s) {
+    int rank = rank_of(s.x);
+    require_rank(g, s.scale, rank, "the tensor of scales");
+    REQUIRE(g, is_onnx(call) || find_attr(call, "group_shape"), "per_group needs the attribute 'group_shape'");
+    Shape blocks = attr_per_axis(g, call, "group_shape", rank, 1);
+    if (is_onnx(call)) blocks.dim[attr_axis(call, "axis")] = attr_int(call, "block_size");
+    for (int axis = rank - 1; axis >= 0; axis--) s = per_block(g, s, axis, blocks.dim[axis]);
+    return s;
+}
+
+/* From inputs or, in oneDNN's static ops, from attributes. */
+static Scaled read_scaling(Graph *g, const Call *call) {
+    Value scale = call->in[1] ? call->in[1] : float_list(g, attr_floats(call, "scales"));
+    Value zero = attr_ints(call, "zps").count ? int_list(g, attr_ints(call, "zps")) : call->in[2];
+    Scaled s = scaled(g, call->in[0], scale, zero);
+    int64_t count = volume(&scale->shape);
+    if (attr_int(call, "block_size") || attr_is(call, "qtype", "per_group")) return per_group(g, call, s);
+    if (is_onnx(call) ? count == 1 : attr_is(call, "qtype", "per_tensor")) {
+        REQUIRE(g, count == 1, "per_tensor takes one scale, not %lld", (long long)count);
+        return with_parameters_as(g, s, reshape(g, s.scale, (Shape){0}));
+    }
+    int axis = attr_axis(call, "axis");
+    REQUIRE(g, count == extent_of(s.x, axis),
+            "there are %lld per-channel scales, but axis %d of shape %s has extent %lld", (long long)count, axis,
+            shape_of(g, s.x), (long long)extent_of(s.x, axis));
+    return with_parameters_as(g, s, along(g, s.scale, s.x, axis));
+}
+
+static Dtype stated_dtype(const Call *call, const char *name, Dtype otherwise) {
+    return attr_int(call, name) ? onnx_dtype(call->pool, attr_int(call, name)) : otherwise;
+}
+
+/* oneDNN adds the zero point before it rounds, and ONNX afterwards. The cast saturates. */
+static Value to_levels(Graph *g, const Call *call, Value steps, Value zero, Dtype dtype) {
+    if (is_float(dtype)) return convert(g, call, add_optional(g, steps, zero), dtype);
+    return cast(g,
+                is_onnx(call) ? add_optional(g, unary(g, OP_ROUND, steps), zero)
+                              : unary(g, OP_ROUND, add_optional(g, steps, zero)),
+                dtype);
+}
+
+static Value quantize(Graph *g, const Call *call) {
+    Value x = call->in[0], zero = call->in[2];
+    Dtype dtype =
+        is_onnx(call) ? stated_dtype(call, "output_dtype", zero ? zero->dtype : SNUG_U8) : declared_dtype(call);
+    REQUIRE(g, is_onnx(call) || is_float(x->dtype), "the input is %s, not a float type", type_of(x));
+    if (dtypes[dtype].bits > 8) fail(g->pool, SNUG_UNSUPPORTED, "it cannot quantise to more than 8 bits");
+    Scaled s = read_scaling(g, call);
+    Dtype precision = is_onnx(call) ? stated_dtype(call, "precision", call->in[1]->dtype) : SNUG_F32;
+    Value steps = cast(g, cast(g, divide(g, s.x, s.scale), precision), SNUG_F32);
+    return reshape(g, to_levels(g, call, steps, s.zero, dtype), x->shape);
+}
+
+static Value dequantize(Graph *g, const Call *call) {
+    Value x = call->in[0];
+    REQUIRE(g, !is_float(x->dtype) || is_f8(x->dtype), "the input is %s, which is not a quantised type", type_of(x));
+    Scaled s = read_scaling(g, call);
+    Value y = mul(g, s.zero ? sub(g, s.x, s.zero) : s.x, s.scale);
+    return reshape(g, cast(g, y, stated_dtype(call, "output_dtype", call->in[1] ? call->in[1]->dtype : SNUG_F32)),
+                   x->shape);
+}
+
+/* The range always includes 0. If it is nothing else, any scale will do. */
+static Value quantize_by_range(Graph *g, const Call *call) {
+    Value x = call->in[0], all = flatten(g, x);
+    Value lo = clamp(g, reduce(g, FOLD_MIN, all, 1), -INFINITY, 0),
+          hi = clamp(g, reduce(g, FOLD_MAX, all, 1), 0, INFINITY);
+    Value width = reshape(g, sub(g, hi, lo), (Shape){0});
+    Value scale = call->out[1] = with_scalar(g, OP_DIV, keep_if(g, above(g, width, 0), width, 1), UINT8_MAX);
+    call->out[2] = to_levels(g, call, divide(g, negate(g, reshape(g, lo, (Shape){0})), scale), NULL, SNUG_U8);
+    return to_levels(g, call, divide(g, x, scale), cast(g, call->out[2], SNUG_F32), SNUG_U8);
+}
+
+/* ---- Integer products, which are exact. The variant says whether it is a convolution. ---- */
+
+/* One value, a list that runs along `axis` of `like`, or a tensor that already broadcasts. */
+static Value parameter(Graph *g, Value p, const Node *like, int axis) {
+    if (volume(&p->shape) == 1) return reshape(g, p, (Shape){0});
+    return rank_of(p) == 1 ? along(g, p, like, wrap_axis(g->pool, axis, rank_of(like))) : p;
+}
+
+static Value centred(Graph *g, Value x, Value zero, int axis) {
+    Dtype wide = is_float(x->dtype) ? SNUG_F32 : SNUG_S32;
+    zero = unless_zeros(g, zero, wide);
+    return zero ? sub(g, cast(g, x, wide), parameter(g, zero, x, axis)) : x;
+}
+
+static Value centred_product(Graph *g, const Call *call, Value a, Value a_zero, Value b, Value b_zero) {
+    if (call->row->variant) return convolve_forward(g, call, centred(g, a, a_zero, 1), centred(g, b, b_zero, 0));
+    return numpy_matmul(g, centred(g, a, a_zero, -2), centred(g, b, b_zero, -1));
+}
+
+static Value integer_product(Graph *g, const Call *call) {
+    return centred_product(g, call, call->in[0], call->in[2], call->in[1], call->in[3]);
+}
+
+static Value requantized_product(Graph *g, const Call *call) {
+    const Value *in = call->in;
+    Value sums = centred_product(g, call, in[0], in[2], in[3], in[5]), scales[3];
+    if (in[8]) sums = add(g, sums, per_channel(g, call, in[8], sums));
+    for (int i = 0; i < 3; i++)
+        scales[i] = parameter(g, cast(g, in[(int[]){1, 4, 6}[i]], SNUG_F32), sums,
+                              call->row->variant ? 1
+                              : i == 1           ? -1
+                                                 : -2);
+    Value steps = mul(g, cast(g, sums, SNUG_F32), divide(g, mul(g, scales[0], scales[1]), scales[2]));
+    return to_levels(g, call, steps, parameter(g, cast(g, in[7], SNUG_F32), sums, -2), in[7]->dtype);
+}
+
+#define SATURATE \
+    { "saturate", FLAG, 1 }
+#define ROUND_MODE \
+    { "round_mode", ONE_OF("up|down|nearest") }
+#define QTYPE(choices) \
+    {"qtype", ONE_OF(choices)}, { "axis", INT, 1 }
+#define STATIC_SCALES ATTRS({"scales", FLOATS, REQUIRED}, {"zps", INTS}, QTYPE("per_tensor|per_channel")), ANY_TYPE
+#define LINEAR_SCALES \
+    {"axis", INT, 1}, {"block_size", INT, 0}, { "output_dtype", INT, NO_DEFAULT }
+
+const Op conversion_ops[] = {
+    {"TypeCast", NULL, type_cast, "x", .typing = ANY_TYPE},
+    {NULL, "Cast", onnx_cast, "x", ATTRS({"to", INT, REQUIRED}, SATURATE, ROUND_MODE), ANY_TYPE},
+    {NULL, "CastLike", onnx_cast, "x like", ATTRS(SATURATE, ROUND_MODE), ANY_TYPE},
+    {"Quantize", NULL, quantize, "x", STATIC_SCALES},
+    {"Dequantize", NULL, dequantize, "x", STATIC_SCALES},
+    {"DynamicQuantize", NULL, quantize, "x scales zps?", ATTRS(QTYPE("per_tensor|per_channel")), ANY_TYPE},
+    {"DynamicDequantize", NULL, dequantize, "x scales zps?",
+     ATTRS(QTYPE("per_tensor|per_channel|per_group"), {"group_shape", INTS}), ANY_TYPE},
+    {NULL, "QuantizeLinear", quantize, "x scale zero?", ATTRS(LINEAR_SCALES, SATURATE, {"precision", INT, NO_DEFAULT}),
+     ANY_TYPE},
+    {NULL, "DequantizeLinear", dequantize, "x scale zero?", ATTRS(LINEAR_SCALES), ANY_TYPE},
+    {NULL, "DynamicQuantizeLinear", quantize_by_range, "x", "y scale zero"},
+    {NULL, "MatMulInteger", integer_product, "a b a_zero? b_zero?", .typing = ANY_TYPE},
+    {NULL, "ConvInteger", integer_product, "x w x_zero? w_zero?", ATTRS(ONNX_CONVOLUTION), ANY_TYPE, 1},
+    {NULL, "QLinearMatMul", requantized_product, "a a_scale a_zero b b_scale b_zero y_scale y_zero",
+     .typing = ANY_TYPE},
+    {NULL, "QLinearConv", requantized_product, "x x_scale x_zero w w_scale w_zero y_scale y_zero bias?",
+     ATTRS(ONNX_CONVOLUTION), ANY_TYPE, 1},
+    {0},
+};

@@ -1,0 +1,39 @@
+/* Where the windows of a convolution or a pool lie, from the attributes of either dialect. */
+#pragma once
+
+#include "graph/ops/compose.h"
+
+typedef struct {
+    int rank; /* the spatial axes */
+    Taps taps[MAX_SPATIAL];
+    int64_t pad_end[MAX_SPATIAL];
+    int64_t extents[MAX_SPATIAL]; /* of the result */
+} Geometry;
+
+/* The extents between the batch and the channels of x[N][spatial...][C]. */
+Shape spatial_shape(Graph *g, const Node *x);
+
+/* A list with an entry per axis, or `fallback` for each if it is left out. */
+Shape attr_per_axis(Graph *g, const Call *call, const char *name, int rank, int64_t fallback);
+
+/* Windows of size `kernel` that slide over `input`, as in a convolution or a pool. */
+Geometry slide(Graph *g, const Call *call, Shape kernel, Shape input);
+
+/* Windows that each element of `input` is spread over, as in a transposed convolution. */
+Geometry spread(Graph *g, const Call *call, Shape kernel, Shape input);
+
+/* Fails unless the gradient dy[N][spatial...][C] has the extents of the result. */
+void check_gradient(Graph *g, const Geometry *geometry, const Node *dy);
+
+Value convolve_by(Graph *g, Direction direction, const Geometry *geometry, int64_t groups, Value a, Value b,
+                  const int64_t *extents);
+
+#define ONEDNN_WINDOWS                                                                         \
+    {"strides", INTS, REQUIRED}, {"pads_begin", INTS, REQUIRED}, {"pads_end", INTS, REQUIRED}, \
+        {"auto_pad", ONE_OF("None|VALID|SAME_UPPER|SAME_LOWER")}, DATA_FORMAT
+
+#define ONNX_WINDOWS \
+    {"strides", INTS}, {"dilations", INTS}, {"pads", INTS}, { "auto_pad", ONE_OF("NOTSET|VALID|SAME_UPPER|SAME_LOWER") }
+
+#define ONNX_CONVOLUTION \
+    {"kernel_shape", INTS}, ONNX_WINDOWS, { "group", INT, 1 }

@@ -1,0 +1,258 @@
+/* Resizing, one axis at a time: each output is a weighted sum of a few inputs, found at compile time. */
+#include "graph/ops/compose.h"
+
+typedef enum { NEAREST, LINEAR, CUBIC } Filter;
+typedef enum { HALF_PIXEL, ALIGN_CORNERS, ASYMMETRIC, PYTORCH, SYMMETRIC, HALF_PIXEL_NN, CROP } Mapping;
+typedef enum { HALF_DOWN, HALF_UP, ROUND_DOWN, ROUND_UP } Rounding;
+
+typedef struct {
+    int64_t in, out;
+    double span;     /* in times the scale, which `out` rounds */
+    double from, to; /* the part that CROP reads, as fractions */
+} Axis;
+
+typedef struct {
+    Filter filter;
+    Mapping mapping;
+    Rounding rounding;
+    bool antialias, exclude_outside;
+    double cubic;
+    Axis axes[MAX_RANK];
+} Resize;
+
+/* Output o is the sum over k of weights[k][o] times input sources[k][o]. */
+typedef struct {
+    int64_t taps, *sources;
+    float *weights;
+} Table;
+
+static double source_of(const Resize *r, const Axis *a, int64_t output) {
+    double o = (double)output, in = (double)a->in, centre = (o + 0.5) * in / a->span - 0.5;
+    switch (r->mapping) {
+    case ALIGN_CORNERS: return a->span == 1 ? 0 : o * (in - 1) / (a->span - 1);
+    case ASYMMETRIC: return o * in / a->span;
+    case PYTORCH: return a->out > 1 ? centre : 0;
+    case SYMMETRIC: return centre + in / 2 * (1 - (double)a->out / a->span);
+    case HALF_PIXEL_NN: return centre + 0.5;
+    case CROP:
+        return a->span == 1 ? (a->from + a->to) * (in - 1) / 2
+                            : a->from * (in - 1) + o * (a->to - a->from) * (in - 1) / (a->span - 1);
+    default: return centre;
+    }
+}
+
+static double filter_weight(const Resize *r, double distance) {
+    double d = fabs(distance), a = r->cubic;
+    if (r->filter == LINEAR) return fmax(1 - d, 0);
+    return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
+}
+
+static int64_t nearest(Rounding rounding, double x) {
+    return (int64_t)(rounding == HALF_DOWN    ? ceil(x - 0.5)
+                     : rounding == HALF_UP    ? floor(x + 0.5)
+                     : rounding == ROUND_DOWN ? floor(x)
+                                              : ceil(x));
+}
+
+static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
+    double squeeze = r->antialias ? fmin(a->span / (double)a->in, 1) : 1;
+    int64_t half = (int64_t)ceil(r->filter / squeeze), taps = max64(2 * half, 1),
+            size = checked_mul(pool, taps, a->out);
+    Table t = {taps, NEW(pool, int64_t, size), NEW(pool, float, size)};
+    for (int64_t o = 0; o < a->out; o++) {
+        double x = fmin(fmax(source_of(r, a, o), -2), (double)a->in + 1), total = 0;
+        for (int64_t k = 0; k < taps; k++) {
+            int64_t source = r->filter == NEAREST ? nearest(r->rounding, x) : (int64_t)floor(x) - half + 1 + k;
+            double weight = r->filter == NEAREST ? 1 : filter_weight(r, ((double)source - x) * squeeze);
+            if (r->filter != NEAREST && r->exclude_outside && (source < 0 || source >= a->in)) weight = 0;
+            t.sources[k * a->out + o] = clamp64(source, 0, a->in - 1);
+            t.weights[k * a->out + o] = (float)weight;
+            total += weight;
+        }
+        for (int64_t k = 0; k < taps && total != 0; k++) t.weights[k * a->out + o] /= (float)total;
+    }
+    return t;
+}
+
+static bool is_unchanged(const Axis *a) {
+    return a->in == a->out && a->span == (double)a->in && a->from == 0 && a->to == 1;
+}
+
+static bool repeats_each(const Table *t, const Axis *a) {
+    bool repeats = t->taps == 1 && a->out && a->out % a->in == 0;
+    for (int64_t o = 0; repeats && o < a->out; o++) repeats = t->sources[o] == o / (a->out / a->in);
+    return repeats;
+}
+
+static Value tap_sources(Graph *g, const Table *t, const Axis *a, int64_t k) {
+    return constant(g, SNUG_S64, SHAPE(a->out), t->sources + k * a->out);
+}
+
+static Value weighted(Graph *g, Value x, int axis, const Table *t, int64_t k) {
+    int64_t count = extent_of(x, axis);
+    return t->taps == 1 ? x : mul(g, x, along(g, constant(g, SNUG_F32, SHAPE(count), t->weights + k * count), x, axis));
+}
+
+static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, int axis) {
+    const Axis *a = &r->axes[axis];
+    bool *is_inside = NEW(g->pool, bool, a->out);
+    for (int64_t o = 0; o < a->out; o++)
+        is_inside[o] = source_of(r, a, o) >= 0 && source_of(r, a, o) <= (double)a->in - 1;
+    Value mask = along(g, constant(g, SNUG_BOOLEAN, SHAPE(a->out), is_inside), y, axis);
+    return keep_if(g, mask, y, attr_float(call, "extrapolation_value"));
+}
+
+static Value resample(Graph *g, const Call *call, const Resize *r, Value x) {
+    Shape repeats = x->shape;
+    for (int axis = 0; axis < rank_of(x); axis++) {
+        const Axis *a = &r->axes[axis];
+        repeats.dim[axis] = 1;
+        if (is_unchanged(a)) continue;
+        Table t = make_table(g->pool, r, a);
+        if (r->mapping != CROP && repeats_each(&t, a)) {
+            repeats.dim[axis] = a->out / a->in;
+            continue;
+        }
+        Value y = NULL;
+        for (int64_t k = 0; k < t.taps; k++)
+            y = add_optional(g, weighted(g, take(g, x, tap_sources(g, &t, a, k), axis), axis, &t, k), y);
+        x = r->mapping == CROP ? extrapolate(g, call, r, y, axis) : y;
+    }
+    return repeat(g, x, &repeats, REPEAT_EACH);
+}
+
+/* ---- From attributes to axes ---- */
+
+static Resize unchanged(const Node *x) {
+    Resize r = {0};
+    for (int axis = 0; axis < rank_of(x); axis++) {
+        int64_t extent = extent_of(x, axis);
+        r.axes[axis] = (Axis){extent, extent, (double)extent, 0, 1};
+    }
+    return r;
+}
+
+static void set_size(Graph *g, Axis *a, double size, double span) {
+    REQUIRE(g, size >= 0 && size <= INT32_MAX && (a->in || size == 0), "an extent of %lld cannot be resized to %g",
+            (long long)a->in, size);
+    a->out = (int64_t)size;
+    a->span = size == 0 ? (double)a->in : span;
+}
+
+/* With keep_aspect_ratio_policy, one scale serves all the axes: the least or the greatest that `sizes` imply. */
+static void set_sizes(Graph *g, const Call *call, Resize *r, const Shape *axes, Ints sizes, Floats scales) {
+    REQUIRE(g, !sizes.count != !scales.count, "it needs either sizes or scales");
+    REQUIRE(g, sizes.count + scales.count == axes->rank, "there are %lld sizes or scales for %d axes",
+            (long long)(sizes.count + scales.count), axes->rank);
+    bool is_shared = sizes.count && attr_choice(call, "keep_aspect_ratio_policy");
+    double shared = NAN;
+    for (int i = 0; is_shared && i < axes->rank; i++)
+        shared = (attr_is(call, "keep_aspect_ratio_policy", "not_larger") ? fmin : fmax)(
+            shared, (double)sizes.at[i] / (double)r->axes[axes->dim[i]].in);
+    for (int i = 0; i < axes->rank; i++) {
+        Axis *a = &r->axes[axes->dim[i]];
+        double in = (double)a->in;
+        double size = is_shared     ? floor(shared * in + 0.5)
+                      : sizes.count ? (double)sizes.at[i]
+                                    : floorf((float)in * scales.at[i]);
+        set_size(g, a, size, is_shared ? shared * in : scales.count && is_onnx(call) ? in * scales.at[i] : size);
+    }
+}
+
+static void set_regions(Graph *g, const Call *call, Resize *r, const Shape *axes) {
+    Floats roi = static_floats(g, call, 1, NULL);
+    REQUIRE(g, roi.count == 2L * axes->rank, "roi has %lld entries for %d axes", (long long)roi.count, axes->rank);
+    for (int i = 0; i < axes->rank; i++) {
+        r->axes[axes->dim[i]].from = roi.at[i];
+        r->axes[axes->dim[i]].to = roi.at[axes->rank + i];
+    }
+}
+
+/* Upsample, and Resize in opset 10, have their scales second and know one mapping. */
+static Value onnx_resize(Graph *g, const Call *call) {
+    Value x = call->in[0];
+    bool is_old = call->row->variant || call->op->opset < 11;
+    Resize r = unchanged(x);
+    r.filter = attr_choice(call, "mode");
+    r.mapping = is_old ? ASYMMETRIC : attr_choice(call, "coordinate_transformation_mode");
+    r.rounding = is_old ? ROUND_DOWN : attr_choice(call, "nearest_mode");
+    r.antialias = attr_int(call, "antialias");
+    r.exclude_outside = attr_int(call, "exclude_outside");
+    r.cubic = attr_float(call, "cubic_coeff_a");
+    if (r.filter != NEAREST && !is_float(x->dtype))
+        fail(g->pool, SNUG_UNSUPPORTED, "%s cannot be interpolated", type_of(x));
+
+    Shape axes = listed_axes(g->pool, attr_ints(call, "axes"), rank_of(x));
+    set_sizes(g, call, &r, &axes, static_ints(g, call, 3, NULL), static_floats(g, call, is_old ? 1 : 2, "scales"));
+    if (r.mapping == CROP) set_regions(g, call, &r, &axes);
+    if (rank_of(x) < 4) return resample(g, call, &r, x);
+
+    Axis channels = r.axes[1];
+    memmove(r.axes + 1, r.axes + 2, (rank_of(x) - 2) * sizeof channels);
+    r.axes[rank_of(x) - 1] = channels;
+    return from_channels_last(g, call, resample(g, call, &r, to_channels_last(g, call, x)));
+}
+
+/* For x[N][spatial...][C]. `like`, if not NULL, has the sizes, should they be given only at run time. */
+static Resize onednn_resize(Graph *g, const Call *call, const Node *x, const Node *like) {
+    Resize r = unchanged(x);
+    r.filter = attr_is(call, "mode", "nearest") ? NEAREST : LINEAR;
+    r.mapping = attr_choice(call, "coordinate_transformation_mode");
+    r.rounding = HALF_UP;
+    Shape axes = {.rank = rank_of(x) - 2};
+    for (int i = 0; i < axes.rank; i++) axes.dim[i] = i + 1;
+    int input = call->row->variant;
+    Ints sizes = like && is_run_time(g, call, input) ? (Ints){axes.rank, like->shape.dim + 1}
+                                                     : static_ints(g, call, input, "sizes");
+    set_sizes(g, call, &r, &axes, sizes, attr_floats(call, "scales"));
+    return r;
+}
+
+static Value interpolate(Graph *g, const Call *call) {
+    Value x = to_channels_last(g, call, call->in[0]), like = NULL;
+    if (is_run_time(g, call, 1))
+        like = to_channels_last(g, call, filled(g, SNUG_F32, stated_shape(g, call, 1, NULL, rank_of(x)), 0));
+    Resize r = onednn_resize(g, call, x, like);
+    return from_channels_last(g, call, resample(g, call, &r, x));
+}
+
+static Value interpolate_backward(Graph *g, const Call *call) {
+    Value x = to_channels_last(g, call, call->in[0]), dy = to_channels_last(g, call, call->in[1]);
+    require_rank(g, dy, rank_of(x), "the gradient");
+    Resize r = onednn_resize(g, call, x, dy);
+    for (int axis = 0; axis < rank_of(x); axis++) {
+        const Axis *a = &r.axes[axis];
+        REQUIRE(g, extent_of(dy, axis) == a->out, "the gradient has an extent of %lld where the forward op gives %lld",
+                (long long)extent_of(dy, axis), (long long)a->out);
+        if (is_unchanged(a)) continue;
+        Table t = make_table(g->pool, &r, a);
+        Shape shape = dy->shape;
+        shape.dim[axis] = a->in;
+        Value dx = filled(g, SNUG_F32, shape, 0);
+        for (int64_t k = 0; k < t.taps; k++)
+            dx = scatter(g, FOLD_SUM, dx, along(g, tap_sources(g, &t, a, k), dy, axis), weighted(g, dy, axis, &t, k),
+                         axis);
+        dy = dx;
+    }
+    return from_channels_last(g, call, dy);
+}
+
+#define INTERPOLATION                                                                                           \
+    ATTRS({"mode", ONE_OF("nearest|linear|bilinear|trilinear"), REQUIRED}, {"sizes", INTS}, {"scales", FLOATS}, \
+          {"coordinate_transformation_mode", ONE_OF("half_pixel|align_corners")}, DATA_FORMAT)
+
+const Op resize_ops[] = {
+    {"Interpolate", NULL, interpolate, "x sizes!?", INTERPOLATION, .variant = 1},
+    {"InterpolateBackward", NULL, interpolate_backward, "x dy sizes!?", "dx", INTERPOLATION, .variant = 2},
+    {NULL, "Resize", onnx_resize, "x roi!? scales!? sizes!?",
+     ATTRS({"mode", ONE_OF("nearest|linear|cubic")},
+           {"coordinate_transformation_mode", ONE_OF("half_pixel|align_corners|asymmetric|pytorch_half_pixel|"
+                                                     "half_pixel_symmetric|tf_half_pixel_for_nn|tf_crop_and_resize")},
+           {"nearest_mode", ONE_OF("round_prefer_floor|round_prefer_ceil|floor|ceil")}, {"axes", INTS},
+           {"keep_aspect_ratio_policy", ONE_OF("stretch|not_larger|not_smaller")}, {"antialias", FLAG},
+           {"exclude_outside", FLAG}, {"cubic_coeff_a", FLOAT, -0.75}, {"extrapolation_value", FLOAT, 0}),
+     INTEGERS | MIXED},
+    {NULL, "Upsample", onnx_resize, "x scales!?", ATTRS({"mode", ONE_OF("nearest|linear")}, {"scales", FLOATS}),
+     INTEGERS | MIXED, 1},
+    {0},
+};
