@@ -5,6 +5,7 @@ c_tests = [
   'reference',
   'schedule',
   'shadow',
+  'verify',
 ]
 
 cmocka = dependency('cmocka', required: get_option('tests'))
