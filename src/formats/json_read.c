@@ -178,6 +178,8 @@ static void read_op(const Reader *r, const json_t *json) {
     if (json_object_get(r->op_ids, op.id)) fail(pool, SNUG_INVALID, "another op has the same id");
     json_object_set(r->op_ids, op.id, json_null());
 
+    const json_t *opset = json_object_get(json, "opset"); /* snug's own addition, which makes it an ONNX op */
+    if (opset) op.opset = (int)clamp64(to_integer(pool, opset, "opset"), 1, INT32_MAX);
     op.inputs = read_operands(r, json, "inputs", &op.n_inputs);
     op.outputs = read_operands(r, json, "outputs", &op.n_outputs);
     json_t *attrs = json_object_get(json, "attrs"), *attr;
