@@ -135,10 +135,6 @@ const void *evaluate(Graph *g, Value x) {
 
 /* ---- Whole graphs ---- */
 
-static Tensor port_tensor(const Port *port, const void *data) {
-    return (Tensor){(void *)data, 0, port->tensor.strides, port->tensor.dtype};
-}
-
 void reference_run(Graph *g, const void *const *inputs, void *const *outputs) {
     sweep(g);
     Pool *pool = pool_child(g->pool);
@@ -152,14 +148,15 @@ void reference_run(Graph *g, const void *const *inputs, void *const *outputs) {
         value->pool = pool_child(pool);
         Tensor *in = NEW(value->pool, Tensor, node->n_in);
         for (int i = 0; i < node->n_in; i++) in[i] = values[node->in[i]->id].tensor;
-        value->tensor = node->prim == PRIM_INPUT ? port_tensor(&g->inputs[node->port], inputs[node->port])
-                                                 : compute(value->pool, node, in);
+        value->tensor = node->prim == PRIM_INPUT
+                            ? (Tensor){(void *)inputs[node->port], 0, node->strides.dim, node->dtype}
+                            : compute(value->pool, node, in);
         for (int i = 0; i < node->n_in; i++)
             if (++values[node->in[i]->id].reads == node->in[i]->uses) pool_free(values[node->in[i]->id].pool);
     }
     for (int i = 0; i < g->n_outputs; i++) {
         const Node *node = g->outputs[i].value;
-        Tensor out = port_tensor(&g->outputs[i], outputs[i]);
+        Tensor out = {outputs[i], 0, g->outputs[i].tensor.strides, node->dtype};
         copy_tensor(&node->shape, &values[node->id].tensor, &out);
     }
     pool_free(pool);
