@@ -47,6 +47,10 @@ typedef enum {
     SNUG_S4, /* two to a byte, the even element in the low half */
     SNUG_U4,
     SNUG_BOOLEAN, /* one byte */
+    SNUG_F64,     /* this and those below have no fast kernels */
+    SNUG_U32,
+    SNUG_S16,
+    SNUG_U16,
 } snug_dtype;
 
 /* A logical tensor. Its name is its identity: ops that mention the same name are connected. */
@@ -105,6 +109,32 @@ SNUG_API snug_status snug_graph_mark_output(snug_graph *graph, const char *name,
 /* Fixes the shape of an input, and with it any symbolic extent that it shares with others. It may be called again
  * between compilations. */
 SNUG_API snug_status snug_graph_set_shape(snug_graph *graph, const char *name, int rank, const int64_t *shape,
+                                          snug_error *error);
+
+/* Whether an input's value decides a shape, as that of ONNX Reshape's second input does. Such an input has to be made a
+ * constant, with snug_graph_add_tensor, before the graph is compiled. */
+SNUG_API bool snug_graph_needs_value(const snug_graph *graph, const char *name);
+
+/* Writes a graph of oneDNN Graph's kinds as JSON, with the types and shapes that can be inferred, but no values. A
+ * tensor whose name is not a number gets the lowest free id, in order of first mention. */
+SNUG_API snug_status snug_graph_save_json(const snug_graph *graph, const char *path, snug_error *error);
+
+/* ---- Partitions, for a host that runs the ops that snug cannot ---- */
+
+typedef struct {
+    bool supported;    /* otherwise it is one op, such as a Wildcard, for the host to run */
+    snug_graph *graph; /* of a supported partition, to compile; its programs have the ports below, in their order */
+    const snug_op *ops;
+    const size_t *op_indices;            /* each op's place in the order in which they were added */
+    const snug_tensor *inputs, *outputs; /* as declared: complete an input with snug_graph_add_tensor */
+    const void *const *input_values;     /* per input, the value that came with the graph, or NULL */
+    size_t n_ops, n_inputs, n_outputs;
+} snug_partition;
+
+/* Splits the graph into as few partitions as can run one after another, and lists them in that order. End ops, and ops
+ * that no output needs, are in none. The partitions and their graphs belong to `graph`: changing one of them counts as
+ * changing it. */
+SNUG_API snug_status snug_graph_partition(snug_graph *graph, const snug_partition **partitions, size_t *count,
                                           snug_error *error);
 
 /* ---- Compilation ---- */

@@ -2,6 +2,7 @@
 #include "formats/json.h"
 #include "formats/onnx.h"
 #include "graph/ops/op.h"
+#include "graph/partition.h"
 
 static void require(Pool *pool, const void *argument, const char *what) {
     if (!argument) fail(pool, SNUG_INVALID, "%s is NULL", what);
@@ -152,5 +153,44 @@ snug_status snug_graph_set_shape(snug_graph *graph, const char *name, int rank, 
     Shape given = {.rank = checked_count(graph->pool, shape, rank, "the shape")};
     for (int axis = 0; axis < rank; axis++) given.dim[axis] = shape[axis];
     set_input_shape(graph, name, &given);
+    return SNUG_OK;
+}
+
+bool snug_graph_needs_value(const snug_graph *graph, const char *name) {
+    const ModelTensor *input = graph && name ? find_tensor(graph, name) : NULL;
+    Pool *pool = input ? pool_create(NULL) : NULL;
+    if (!pool) return false;
+    volatile bool needs_value = false; /* of a faulty graph, whose compilation will say what is wrong */
+    if (!setjmp(*on_failure(pool, NULL))) needs_value = decides_shapes(pool, graph, input);
+    pool_free(pool);
+    return needs_value;
+}
+
+/* NULL for a graph that cannot be compiled as it is. */
+static const Value *try_inferring(Pool *pool, const Model *model) {
+    if (setjmp(*on_failure(pool, NULL))) return NULL;
+    return infer_tensors(pool, model);
+}
+
+snug_status snug_graph_save_json(const snug_graph *graph, const char *path, snug_error *error) {
+    if (!graph) return no_graph(error);
+    Pool *pool = pool_create(error);
+    if (!pool) return SNUG_NO_MEMORY;
+    const Value *values = try_inferring(pool, graph);
+    if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
+    require(pool, path, "the path");
+    write_json_graph(pool, graph, values, path);
+    pool_free(pool);
+    return SNUG_OK;
+}
+
+snug_status snug_graph_partition(snug_graph *graph, const snug_partition **partitions, size_t *count,
+                                 snug_error *error) {
+    if (!graph) return no_graph(error);
+    if (setjmp(*on_failure(graph->pool, error))) return pool_status(graph->pool);
+    require(graph->pool, partitions, "the place for the partitions");
+    require(graph->pool, count, "the place for their count");
+    set_place(graph->pool, graph->path);
+    *partitions = partition_model(graph->pool, graph, count);
     return SNUG_OK;
 }

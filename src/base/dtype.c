@@ -17,6 +17,10 @@ const DtypeInfo dtypes[DTYPE_COUNT] = {
     [SNUG_S4] = {"s4", 4, false, -8, 7},
     [SNUG_U4] = {"u4", 4, false, 0, 15},
     [SNUG_BOOLEAN] = {"boolean", 8, false, 0, 1},
+    [SNUG_F64] = {"f64", 64, true, 0, 0},
+    [SNUG_U32] = {"u32", 32, false, 0, UINT32_MAX},
+    [SNUG_S16] = {"s16", 16, false, INT16_MIN, INT16_MAX},
+    [SNUG_U16] = {"u16", 16, false, 0, UINT16_MAX},
 };
 
 /* Codes are without the sign. One past `largest` is infinity or, in a format without one, NaN. */
@@ -68,6 +72,7 @@ Number load_number(Dtype dtype, const void *data, int64_t index) {
     int size = dtypes[dtype].bits / 8;
     uint64_t bits = size ? 0 : bytes[index / 2] >> (index % 2 * 4);
     memcpy(&bits, bytes + index * size, size);
+    if (dtype == SNUG_F64) return (Number){.i = (int64_t)bits};
     return is_float(dtype) ? (Number){.f = decode_narrow(dtype, bits)} : (Number){.i = wrap(dtype, bits)};
 }
 
@@ -78,7 +83,7 @@ void store_number(Dtype dtype, void *data, int64_t index, Number x) {
         memcpy(bytes + index * sizeof rounded, &rounded, sizeof rounded);
         return;
     }
-    uint64_t bits = is_float(dtype) ? encode_narrow(dtype, x.f) : (uint64_t)wrap(dtype, x.i);
+    uint64_t bits = is_float(dtype) && dtype != SNUG_F64 ? encode_narrow(dtype, x.f) : (uint64_t)wrap(dtype, x.i);
     int size = dtypes[dtype].bits / 8, shift = (int)(index % 2 * 4);
     memcpy(bytes + index * size, &bits, size);
     if (!size) bytes[index / 2] = (bytes[index / 2] & ~(15 << shift)) | (bits & 15) << shift;
@@ -87,6 +92,7 @@ void store_number(Dtype dtype, void *data, int64_t index, Number x) {
 Number convert_number(Dtype to, Dtype from, Number x) {
     double real = as_double(from, x);
     if (to == SNUG_F32) return (Number){.f = is_float(from) ? (float)x.f : (float)x.i};
+    if (to == SNUG_F64) return (Number){.f = real};
     if (is_float(to)) return (Number){.f = decode_narrow(to, encode_narrow(to, real))};
     if (to == SNUG_BOOLEAN) return (Number){.i = real != 0};
     if (!is_float(from)) return (Number){.i = wrap(to, x.i)};

@@ -5,7 +5,7 @@
 
 typedef snug_dtype Dtype;
 
-enum { DTYPE_COUNT = SNUG_BOOLEAN + 1 };
+enum { DTYPE_COUNT = SNUG_U16 + 1 };
 
 typedef struct {
     const char *name; /* as JSON graphs spell it */
@@ -17,6 +17,8 @@ typedef struct {
 extern const DtypeInfo dtypes[DTYPE_COUNT];
 
 static inline bool is_float(Dtype dtype) { return dtypes[dtype].is_float; }
+static inline bool is_rare(Dtype dtype) { return dtype >= SNUG_F64; } /* left to the reference solver */
+static inline Dtype wide_float(Dtype dtype) { return dtype == SNUG_F64 ? SNUG_F64 : SNUG_F32; } /* to compute in */
 static inline int64_t bytes_of(Dtype dtype, int64_t elements) { return ceil_div(elements * dtypes[dtype].bits, 8); }
 
 /* One value of a known type: `f` for the float types, `i` for the others. */

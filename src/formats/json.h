@@ -7,3 +7,6 @@
 bool looks_like_json(MappedFile file);
 
 void read_json_graph(Model *model, MappedFile file);
+
+/* `values` is from infer_tensors(), or NULL to write just what is declared. */
+void write_json_graph(Pool *pool, const Model *model, const Value *values, const char *path);

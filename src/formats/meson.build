@@ -3,6 +3,7 @@ sources += files(
   'encoding.c',
   'json_read.c',
   'json_text.c',
+  'json_write.c',
   'npy.c',
   'onnx.c',
   'onnx_tensor.c',

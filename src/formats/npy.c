@@ -10,7 +10,8 @@ enum { MAGIC_BYTES = sizeof magic - 1, VERSION_BYTES = 2, DATA_ALIGNMENT = 64 };
 /* The types that NumPy shares with snug. */
 static const Encoding encodings[DTYPE_COUNT] = {
     [SNUG_F32] = {'f', 4}, [SNUG_F16] = {'f', 2}, [SNUG_S64] = {'i', 8},     [SNUG_S32] = {'i', 4},
-    [SNUG_S8] = {'i', 1},  [SNUG_U8] = {'u', 1},  [SNUG_BOOLEAN] = {'b', 1},
+    [SNUG_S8] = {'i', 1},  [SNUG_U8] = {'u', 1},  [SNUG_BOOLEAN] = {'b', 1}, [SNUG_F64] = {'f', 8},
+    [SNUG_U32] = {'u', 4}, [SNUG_S16] = {'i', 2}, [SNUG_U16] = {'u', 2},
 };
 
 /* ---- Reading ---- */

@@ -62,5 +62,5 @@ enum {
     TENSOR_IS_EXTERNAL = 14,
 };
 
-/* The values of TENSOR_ELEMENT that onnx_dtype() has no type for, but that constants can be converted from. */
-enum { ELEMENT_UINT16 = 4, ELEMENT_INT16 = 5, ELEMENT_DOUBLE = 11, ELEMENT_UINT32 = 12, ELEMENT_UINT64 = 13 };
+/* A value of TENSOR_ELEMENT that onnx_dtype() has no type for, but that constants can be converted from. */
+enum { ELEMENT_UINT64 = 13 };

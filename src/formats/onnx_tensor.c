@@ -26,15 +26,10 @@ static Dtype tensor_dtype(Pool *pool, int64_t code, const char *name) {
 }
 
 static ElementType element_type(Pool *pool, int64_t code, const char *name) {
-    switch (code) {
-    case ELEMENT_UINT16: return (ElementType){SNUG_S32, TENSOR_INT32S, {'u', 2}};
-    case ELEMENT_INT16: return (ElementType){SNUG_S32, TENSOR_INT32S, {'i', 2}};
-    case ELEMENT_DOUBLE: return (ElementType){SNUG_F32, TENSOR_DOUBLES, {'f', 8}};
-    case ELEMENT_UINT32: return (ElementType){SNUG_S64, TENSOR_UINT64S, {'u', 4}};
-    case ELEMENT_UINT64: return (ElementType){SNUG_S64, TENSOR_UINT64S, {'u', 8}};
-    default: break;
-    }
+    if (code == ELEMENT_UINT64) return (ElementType){SNUG_S64, TENSOR_UINT64S, {'u', 8}};
     Dtype dtype = tensor_dtype(pool, code, name);
+    if (dtype == SNUG_F64 || dtype == SNUG_U32)
+        return (ElementType){dtype, dtype == SNUG_F64 ? TENSOR_DOUBLES : TENSOR_UINT64S};
     return (ElementType){dtype, dtype == SNUG_F32 ? TENSOR_FLOATS : dtype == SNUG_S64 ? TENSOR_INT64S : TENSOR_INT32S};
 }
 

@@ -90,10 +90,7 @@ static void check_ops(Expansion *e) {
 /* ---- Tensors ---- */
 
 static void add_inputs(Expansion *e) {
-    bool *is_read = NEW(e->scratch, bool, e->model->n_tensors);
-    EACH_OP (op, e->model)
-        for (int i = 0; i < op->n_inputs; i++)
-            if (op->inputs[i]) is_read[op->inputs[i]->index] = true;
+    const bool *is_read = find_read_tensors(e->scratch, e->model);
     for (int i = 0; i < e->model->n_tensors; i++) {
         const ModelTensor *t = e->model->tensors[i];
         if (e->writers[i] || t->data || !(is_read[i] || t->is_input || t->is_output)) continue;
@@ -121,19 +118,19 @@ static void define(Expansion *e, const ModelTensor *t, Value x) {
 
 /* ---- Ops ---- */
 
-static bool is_mixed(const Call *call) { return call->row->typing & (is_onnx(call) ? MIXED : MIXED | MIXED_IN_ONEDNN); }
+static bool is_mixed(const Call *call) { return call->row->traits & (is_onnx(call) ? MIXED : MIXED | MIXED_IN_ONEDNN); }
 
 /* Returns the type that the op's float results have unless they are declared otherwise. */
 static Dtype widen_inputs(Graph *g, const Call *call) {
     Dtype first = call->in[0]->dtype;
-    REQUIRE(g, is_float(first) || call->row->typing & INTEGERS, "input '%s' is %s, not a float type",
+    REQUIRE(g, is_float(first) || call->row->traits & INTEGERS, "input '%s' is %s, not a float type",
             call->op->inputs[0]->tensor.name, dtypes[first].name);
     for (int i = 0; i < call->op->n_inputs; i++) {
         Value x = call->in[i];
         if (!x || !is_float(x->dtype)) continue;
         REQUIRE(g, x->dtype == first || is_mixed(call), "input '%s' is %s, but input '%s' is %s",
                 call->op->inputs[i]->tensor.name, type_of(x), call->op->inputs[0]->tensor.name, dtypes[first].name);
-        call->in[i] = cast(g, x, SNUG_F32);
+        call->in[i] = cast(g, x, wide_float(is_float(first) ? first : x->dtype));
     }
     return is_float(first) ? first : SNUG_F32;
 }
@@ -153,7 +150,7 @@ static void expand_op(Expansion *e, const ModelOp *op) {
     g->origin = pool_printf(g->pool, "%s", op->name && *op->name ? op->name : op->kind);
     for (int i = 0; i < op->n_inputs; i++) call.in[i] = op->inputs[i] ? value_of(e, op->inputs[i]) : NULL;
 
-    bool as_given = call.row->typing & ANY_TYPE;
+    bool as_given = call.row->traits & ANY_TYPE;
     Dtype usual = as_given ? SNUG_UNDEFINED : widen_inputs(g, &call);
     call.out[0] = call.row->expand(g, &call);
     for (int i = 0; i < op->n_outputs; i++)
@@ -201,9 +198,8 @@ static void expand_needed(Expansion *e, const ModelOp *const *sorted) {
     e->g->origin = NULL;
 }
 
-Graph *expand(Pool *pool, const Model *model) {
+static Expansion expand_model(Pool *pool, Pool *scratch, const Model *model) {
     const char *place = set_place(pool, model->path);
-    Pool *scratch = pool_child(pool);
     Expansion e = {
         .g = graph_create(pool),
         .scratch = scratch,
@@ -227,8 +223,16 @@ Graph *expand(Pool *pool, const Model *model) {
     add_inputs(&e);
     expand_needed(&e, sorted);
     for (int i = 0; i < n_outputs; i++) add_output(e.g, &outputs[i]->tensor, value_of(&e, outputs[i]));
-    sweep(e.g);
     set_place(pool, place);
-    pool_free(scratch);
-    return e.g;
+    return e;
 }
+
+Graph *expand(Pool *pool, const Model *model) {
+    Pool *scratch = pool_child(pool);
+    Graph *g = expand_model(pool, scratch, model).g;
+    pool_free(scratch);
+    sweep(g);
+    return g;
+}
+
+const Value *infer_tensors(Pool *pool, const Model *model) { return expand_model(pool, pool, model).values; }

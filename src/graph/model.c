@@ -1,10 +1,15 @@
 /* The structure of the user's graph: which op writes what, and in which order they can run. */
 #include "graph/model.h"
 
-ModelTensor *model_tensor(Model *model, const char *name) {
-    Pool *pool = model->pool;
+ModelTensor *find_tensor(const Model *model, const char *name) {
     ModelTensor *found;
     HASH_FIND_STR(model->by_name, name, found);
+    return found;
+}
+
+ModelTensor *model_tensor(Model *model, const char *name) {
+    Pool *pool = model->pool;
+    ModelTensor *found = find_tensor(model, name);
     if (found) return found;
     ModelTensor *added = NEW(pool, ModelTensor, 1);
     added->tensor = (snug_tensor){.name = pool_printf(pool, "%s", name), .rank = SNUG_UNKNOWN};
@@ -46,8 +51,7 @@ static bool is_written(const Model *model, const ModelTensor *t) {
 
 void set_input_shape(Model *model, const char *name, const Shape *shape) {
     Pool *pool = model->pool;
-    ModelTensor *t;
-    HASH_FIND_STR(model->by_name, name, t);
+    ModelTensor *t = find_tensor(model, name);
     if (!t || t->data || is_written(model, t)) fail(pool, SNUG_INVALID, "there is no input '%s'", name);
     for (int axis = 0; axis < shape->rank; axis++)
         if (shape->dim[axis] < 0) fail(pool, SNUG_INVALID, "input '%s' cannot have a negative extent", name);
@@ -68,27 +72,41 @@ void set_input_shape(Model *model, const char *name, const Shape *shape) {
     }
 }
 
-snug_tensor complete_input(Pool *pool, const Model *model, const ModelTensor *input) {
+snug_tensor resolved_input(const Model *model, const ModelTensor *input) {
     snug_tensor t = input->tensor;
-    if (!t.dtype) fail(pool, SNUG_INVALID, "no op writes tensor '%s', and it is not an input with a type", t.name);
     if (input->given) t.rank = input->given->rank;
-    if (t.rank < 0) fail(pool, SNUG_INVALID, "the shape of input '%s' is unknown, and must be given", t.name);
     for (int axis = 0; axis < t.rank; axis++) {
-        const char *name = input->symbols[axis];
-        const Symbol *symbol = t.shape[axis] < 0 ? find_symbol(model, name) : NULL;
+        const Symbol *symbol = t.shape[axis] < 0 ? find_symbol(model, input->symbols[axis]) : NULL;
         t.shape[axis] = input->given ? input->given->dim[axis] : symbol ? symbol->extent : t.shape[axis];
-        if (t.shape[axis] < 0)
-            fail(pool, SNUG_INVALID, "the shape of input '%s' must be given: axis %d of %s is %s", t.name, axis,
-                 declared_shape_text(pool, &input->tensor), name ? pool_printf(pool, "'%s'", name) : "unknown");
     }
     return t;
 }
 
-ModelTensor **model_outputs(Pool *pool, const Model *model, int *count) {
-    bool *read = NEW(pool, bool, model->n_tensors), *ended = NEW(pool, bool, model->n_tensors);
+snug_tensor complete_input(Pool *pool, const Model *model, const ModelTensor *input) {
+    snug_tensor t = resolved_input(model, input);
+    if (!t.dtype) fail(pool, SNUG_INVALID, "no op writes tensor '%s', and it is not an input with a type", t.name);
+    if (t.rank < 0) fail(pool, SNUG_INVALID, "the shape of input '%s' is unknown, and must be given", t.name);
+    for (int axis = 0; axis < t.rank; axis++)
+        if (t.shape[axis] < 0)
+            fail(pool, SNUG_INVALID, "the shape of input '%s' must be given: axis %d of %s is %s", t.name, axis,
+                 declared_shape_text(pool, &t),
+                 input->symbols[axis] ? pool_printf(pool, "'%s'", input->symbols[axis]) : "unknown");
+    return t;
+}
+
+const bool *find_read_tensors(Pool *pool, const Model *model) {
+    bool *is_read = NEW(pool, bool, model->n_tensors);
     EACH_OP (op, model)
         for (int i = 0; i < op->n_inputs; i++)
-            if (op->inputs[i]) (is_end(op) ? ended : read)[op->inputs[i]->index] = true;
+            if (op->inputs[i]) is_read[op->inputs[i]->index] = true;
+    return is_read;
+}
+
+ModelTensor **model_outputs(Pool *pool, const Model *model, int *count) {
+    const bool *read = find_read_tensors(pool, model);
+    bool *ended = NEW(pool, bool, model->n_tensors);
+    EACH_OP (op, model)
+        if (is_end(op) && op->n_inputs && op->inputs[0]) ended[op->inputs[0]->index] = true;
 
     const ModelOp **writers = find_writers(pool, model);
     ModelTensor **outputs = NEW(pool, ModelTensor *, model->n_tensors);
@@ -168,15 +186,15 @@ Dtype onnx_dtype(Pool *pool, int64_t code) {
         {"float", SNUG_F32},
         {"uint8", SNUG_U8},
         {"int8", SNUG_S8},
-        {"uint16"},
-        {"int16"},
+        {"uint16", SNUG_U16},
+        {"int16", SNUG_S16},
         {"int32", SNUG_S32},
         {"int64", SNUG_S64},
         {"string"},
         {"bool", SNUG_BOOLEAN},
         {"float16", SNUG_F16},
-        {"double"},
-        {"uint32"},
+        {"double", SNUG_F64},
+        {"uint32", SNUG_U32},
         {"uint64"},
         {"complex64"},
         {"complex128"},

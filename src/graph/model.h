@@ -58,6 +58,8 @@ struct snug_graph {
 /* End computes nothing: it makes its input an output of the graph. */
 static inline bool is_end(const ModelOp *op) { return !op->opset && !strcmp(op->kind, "End"); }
 
+ModelTensor *find_tensor(const Model *model, const char *name); /* NULL if there is none */
+
 /* Finds the tensor of that name, or adds one about which nothing is known. */
 ModelTensor *model_tensor(Model *model, const char *name);
 
@@ -66,7 +68,8 @@ void mark_output(Model *model, ModelTensor *tensor);
 /* Fixes the extents that an input leaves open, and gives their symbols a value for the inputs that get no shape. */
 void set_input_shape(Model *model, const char *name, const Shape *shape);
 
-/* An input's description with its given shape or its symbols' values. Fails if anything is still open. */
+/* An input's description with its given shape or its symbols' values. The second fails if anything is still open. */
+snug_tensor resolved_input(const Model *model, const ModelTensor *input);
 snug_tensor complete_input(Pool *pool, const Model *model, const ModelTensor *input);
 
 /* Whether a shape has the rank and the extents that a tensor declares, as far as it does. */
@@ -79,14 +82,22 @@ ModelTensor **model_outputs(Pool *pool, const Model *model, int *count);
 /* The op that writes each tensor, by the tensor's index; NULL for an input or a constant. */
 const ModelOp **find_writers(Pool *pool, const Model *model);
 
+const bool *find_read_tensors(Pool *pool, const Model *model); /* by index */
+
 /* The ops, each after those that it reads from and otherwise in the model's order. Fails on a cycle. */
 const ModelOp **sorted_ops(Pool *pool, const Model *model, const ModelOp *const *writers);
 
 /* Its kind and its name or id, after the model's file: how messages about an op start. */
 const char *op_place(Pool *pool, const Model *model, const ModelOp *op);
 
+/* Whether a scalar or a list that is an input reaches an operand whose value must be known at compile time. */
+bool decides_shapes(Pool *pool, const Model *model, const ModelTensor *input);
+
 /* From a TensorProto.DataType. Fails on a type that snug lacks. */
 Dtype onnx_dtype(Pool *pool, int64_t code);
 
 /* Checks the model, infers its shapes and returns it as primitives. Constants and nothing else may point into it. */
 Graph *expand(Pool *pool, const Model *model);
+
+/* Only infers: returns each tensor's value by its index, or NULL where no output needs it. */
+const Value *infer_tensors(Pool *pool, const Model *model);

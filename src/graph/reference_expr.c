@@ -93,9 +93,9 @@ int64_t broadcast_offset(const Step *step, int input, const Shape *index) {
     return offset;
 }
 
-/* Between instructions every float has the precision of f32. */
+/* Between instructions a narrow float has the precision of f32. */
 static Number rounded(Dtype dtype, Number x) {
-    return is_float(dtype) ? (Number){.f = (float)x.f} : convert_number(dtype, dtype, x);
+    return convert_number(is_float(dtype) ? wide_float(dtype) : dtype, dtype, x);
 }
 
 static Number run_operation(const Expr *expr, const Instr *instr, const Number *values) {

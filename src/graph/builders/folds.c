@@ -1,7 +1,7 @@
 /* Steps in which an element of the result depends on many of an input. */
 #include "graph/builders/checks.h"
 
-static Value widened(Graph *g, Value x) { return is_float(x->dtype) ? cast(g, x, SNUG_F32) : x; }
+static Value widened(Graph *g, Value x) { return is_float(x->dtype) ? cast(g, x, wide_float(x->dtype)) : x; }
 static Dtype fold_dtype(Fold fold, const Node *x) { return fold == FOLD_ARGMAX ? SNUG_S64 : x->dtype; }
 
 Value reduce(Graph *g, Fold fold, Value x, uint32_t axes) {
@@ -20,7 +20,7 @@ Value norm(Graph *g, NormKind kind, Value x, float epsilon) {
     check_axis(g, x, x->shape.rank - 1);
     REQUIRE(g, is_float(x->dtype), "%s cannot be normalised", dtypes[x->dtype].name);
     x = widened(g, x);
-    return add_node(g, (Node){PRIM_NORM, SNUG_F32, x->shape, CORE(x), .norm = {kind, epsilon}});
+    return add_node(g, (Node){PRIM_NORM, x->dtype, x->shape, CORE(x), .norm = {kind, epsilon}});
 }
 
 Value cumsum(Graph *g, Value x, int axis) {
@@ -95,9 +95,10 @@ Value window(Graph *g, Fold fold, Value x, const Taps *taps, const int64_t *exte
 }
 
 static Dtype product_dtype(Graph *g, const Node *a, const Node *b) {
-    REQUIRE(g, is_float(a->dtype) == is_float(b->dtype), "%s and %s cannot be multiplied", dtypes[a->dtype].name,
-            dtypes[b->dtype].name);
-    return is_float(a->dtype) ? SNUG_F32 : a->dtype == SNUG_S64 || b->dtype == SNUG_S64 ? SNUG_S64 : SNUG_S32;
+    REQUIRE(g, is_float(a->dtype) == is_float(b->dtype) && wide_float(a->dtype) == wide_float(b->dtype),
+            "%s and %s cannot be multiplied", dtypes[a->dtype].name, dtypes[b->dtype].name);
+    if (is_float(a->dtype)) return wide_float(a->dtype);
+    return a->dtype == SNUG_S64 || b->dtype == SNUG_S64 ? SNUG_S64 : SNUG_S32;
 }
 
 Value matmul(Graph *g, Value a, Value b) {

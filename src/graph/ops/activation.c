@@ -15,7 +15,7 @@ static bool is_by_tanh(const Call *call) {
     return attr_is(call, "mode", "gelu_tanh") || attr_is(call, "approximate", "tanh");
 }
 
-Value softplus(Graph *g, Value x) {
+static Value softplus(Graph *g, Value x) {
     return add(g, clamp(g, x, 0, INFINITY), unary(g, OP_LOG1P, unary(g, OP_EXP, negate(g, unary(g, OP_ABS, x)))));
 }
 
@@ -64,8 +64,8 @@ static Value thresholded_relu(Graph *g, const Call *call) {
 
 static Value clip(Graph *g, const Call *call) {
     Value x = clamp(g, call->in[0], attr_float(call, "min"), attr_float(call, "max"));
-    if (call->in[1]) x = binary(g, OP_MAX, x, reshape(g, call->in[1], (Shape){0}));
-    return call->in[2] ? binary(g, OP_MIN, x, reshape(g, call->in[2], (Shape){0})) : x;
+    if (call->in[1]) x = binary(g, OP_MAX, x, to_scalar(g, call->in[1]));
+    return call->in[2] ? binary(g, OP_MIN, x, to_scalar(g, call->in[2])) : x;
 }
 
 static Value gelu(Graph *g, const Call *call) {
@@ -196,14 +196,14 @@ static Value prelu_backward(Graph *g, const Call *call) {
     { "use_dst", FLAG, 1 }
 
 const Op activation_ops[] = {
-    {"ReLU", "Relu", relu, "x", .typing = INTEGERS},
+    {"ReLU", "Relu", relu, "x", .traits = INTEGERS},
     {"LeakyReLU", NULL, leaky_relu, "x", ATTRS(ALPHA)},
     {NULL, "LeakyRelu", leaky_relu, "x", ATTRS({"alpha", FLOAT, 0.01})},
     {"PReLU", NULL, prelu, "x slope", ATTRS(DATA_FORMAT, {"per_channel_broadcast", FLAG, 1})},
-    {NULL, "PRelu", prelu, "x slope", .typing = INTEGERS},
+    {NULL, "PRelu", prelu, "x slope", .traits = INTEGERS},
     {NULL, "ThresholdedRelu", thresholded_relu, "x", ATTRS({"alpha", FLOAT, 1})},
     {"Clamp", NULL, clip, "x", ATTRS(BOUNDS)},
-    {NULL, "Clip", clip, "x min? max?", ATTRS({"min", FLOAT, -INFINITY}, {"max", FLOAT, INFINITY}), .typing = INTEGERS},
+    {NULL, "Clip", clip, "x min? max?", ATTRS({"min", FLOAT, -INFINITY}, {"max", FLOAT, INFINITY}), .traits = INTEGERS},
     {"Elu", NULL, elu, "x", ATTRS(ALPHA)},
     {NULL, "Elu", elu, "x", ATTRS({"alpha", FLOAT, 1})},
     {NULL, "Celu", celu, "x", ATTRS({"alpha", FLOAT, 1})},

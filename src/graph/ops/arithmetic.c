@@ -32,12 +32,13 @@ static Value tangent(Graph *g, const Call *call) {
     return divide(g, unary(g, OP_SIN, call->in[0]), unary(g, OP_COS, call->in[0]));
 }
 
-/* Halving the angle twice brings t below 0.2, where five terms of the series are exact in f32. */
+/* Halving the angle twice brings t below 0.2, where the series converges fast. */
 static Value arctangent_of(Graph *g, Value x) {
     Value size = unary(g, OP_ABS, x), t = binary(g, OP_MIN, size, reciprocal(g, size));
     for (int i = 0; i < 2; i++) t = divide(g, t, plus(g, unary(g, OP_SQRT, plus(g, square(g, t), 1)), 1));
-    Value step = negate(g, square(g, t)), series = scalar_like(g, x, 4.0 / 9);
-    for (int power = 7; power > 0; power -= 2) series = plus(g, mul(g, series, step), 4.0 / power);
+    int degree = x->dtype == SNUG_F64 ? 21 : 9;
+    Value step = negate(g, square(g, t)), series = scalar_like(g, x, 4.0 / degree);
+    for (int power = degree - 2; power > 0; power -= 2) series = plus(g, mul(g, series, step), 4.0 / power);
     Value angle = mul(g, t, series);
     return with_sign_of(g, where(g, above(g, size, 1), plus(g, negate(g, angle), M_PI_2), angle), x);
 }
@@ -65,7 +66,7 @@ static Value hyperbolic_sine(Graph *g, const Call *call) {
 
 /* Both inverses tend to ln 2x, which takes over before x * x overflows. */
 static Value log1p_or_limit(Graph *g, Value excess, Value x) {
-    return where(g, above(g, x, 1e6), plus(g, unary(g, OP_LOG, x), M_LN2), unary(g, OP_LOG1P, excess));
+    return where(g, above(g, x, 1e9), plus(g, unary(g, OP_LOG, x), M_LN2), unary(g, OP_LOG1P, excess));
 }
 
 static Value area_sine(Graph *g, const Call *call) {
@@ -132,7 +133,7 @@ static Value power(Graph *g, const Call *call) {
     Number exponent;
     if (is_float(x->dtype) && is_scalar(y, &exponent))
         return broadcast(g, raise_to(g, x, as_double(y->dtype, exponent)), broadcast_shapes(g, &x->shape, &y->shape));
-    Dtype common = is_float(x->dtype) || is_float(y->dtype) ? SNUG_F32 : SNUG_S64;
+    Dtype common = is_float(x->dtype) ? x->dtype : is_float(y->dtype) ? SNUG_F64 : SNUG_S64;
     return cast(g, binary(g, OP_POW, cast(g, x, common), cast(g, y, common)), x->dtype);
 }
 
@@ -164,12 +165,12 @@ static Value bias_add_backward(Graph *g, const Call *call) {
 }
 
 #define BROADCAST ATTRS({"auto_broadcast", ONE_OF("numpy|none")})
-#define NUMBERS .typing = INTEGERS | MIXED_IN_ONEDNN
+#define NUMBERS .traits = INTEGERS | MIXED_IN_ONEDNN
 
 const Op arithmetic_ops[] = {
-    {"Abs", "Abs", one_operand, "x", .typing = INTEGERS, .variant = OP_ABS},
-    {NULL, "Neg", one_operand, "x", .typing = INTEGERS, .variant = OP_NEG},
-    {NULL, "Sign", signum, "x", .typing = INTEGERS},
+    {"Abs", "Abs", one_operand, "x", .traits = INTEGERS, .variant = OP_ABS},
+    {NULL, "Neg", one_operand, "x", .traits = INTEGERS, .variant = OP_NEG},
+    {NULL, "Sign", signum, "x", .traits = INTEGERS},
     {"Round", "Round", one_operand, "x", .variant = OP_ROUND},
     {NULL, "Floor", one_operand, "x", .variant = OP_FLOOR},
     {NULL, "Ceil", ceiling, "x"},
@@ -208,7 +209,7 @@ const Op arithmetic_ops[] = {
     {NULL, "Sum", fold_operands, "x*", NUMBERS, .variant = OP_ADD},
     {NULL, "Mean", average, "x*", .variant = OP_ADD},
     {"Pow", NULL, power_by_attribute, "x", ATTRS({"beta", FLOAT, REQUIRED})},
-    {NULL, "Pow", power, "x exponent", .typing = INTEGERS | MIXED},
+    {NULL, "Pow", power, "x exponent", .traits = INTEGERS | MIXED},
     {NULL, "Mod", modulo, "a b", ATTRS({"fmod", FLAG}), NUMBERS},
     {"BiasAdd", NULL, bias_add, "x bias", ATTRS(DATA_FORMAT)},
     {"BiasAddBackward", NULL, bias_add_backward, "dy", "dbias", ATTRS(DATA_FORMAT)},
@@ -217,7 +218,7 @@ const Op arithmetic_ops[] = {
     {NULL, "LessOrEqual", fold_operands, "a b", NUMBERS, .variant = OP_LESS_EQUAL},
     {NULL, "Greater", swapped_operands, "a b", NUMBERS, .variant = OP_LESS},
     {"GreaterEqual", "GreaterOrEqual", swapped_operands, "a b", BROADCAST, NUMBERS, .variant = OP_LESS_EQUAL},
-    {"Select", "Where", choose, "condition a b", BROADCAST, .typing = ANY_TYPE},
+    {"Select", "Where", choose, "condition a b", BROADCAST, .traits = ANY_TYPE},
     {NULL, "Not", complement, "x", NUMBERS},
     {NULL, "And", fold_operands, "a b", NUMBERS, .variant = OP_AND},
     {NULL, "Or", fold_operands, "a b", NUMBERS, .variant = OP_OR},

@@ -63,11 +63,20 @@ Floats static_floats(Graph *g, const Call *call, int input, const char *name) {
     return (Floats){volume(&call->in[input]->shape), static_data(g, call, input, name, SNUG_F32)};
 }
 
+static void require_single(Graph *g, const Call *call, int input, int64_t count) {
+    Operand operand = nth_operand(call->row->inputs, input);
+    REQUIRE(g, count == 1, "%.*s has %lld values, not one", operand.length, operand.name, (long long)count);
+}
+
 int64_t static_int(Graph *g, const Call *call, int input, const char *name) {
     Ints ints = static_ints(g, call, input, name);
-    Operand operand = nth_operand(call->row->inputs, input);
-    REQUIRE(g, ints.count == 1, "%.*s has %lld values, not one", operand.length, operand.name, (long long)ints.count);
+    require_single(g, call, input, ints.count);
     return ints.at[0];
+}
+
+double static_float(Graph *g, const Call *call, int input) {
+    require_single(g, call, input, volume(&call->in[input]->shape));
+    return *(const double *)static_data(g, call, input, NULL, SNUG_F64);
 }
 
 bool is_run_time(Graph *g, const Call *call, int input) { return call->in[input] && !evaluate(g, call->in[input]); }

@@ -23,6 +23,7 @@ int64_t extent_product(const Node *x, int from, int to);
 /* x with its axes from `from` up to `to` replaced by `extents`: this splits, merges, adds and drops axes. */
 Value regroup(Graph *g, Value x, int from, int to, Shape extents);
 Value merge_axes(Graph *g, Value x, int from, int to);
+static inline Value to_scalar(Graph *g, Value x) { return reshape(g, x, (Shape){0}); }
 Value flatten(Graph *g, Value x);
 Value as_matrices(Graph *g, Value x, int rows_from, int columns_from); /* merges the axes of each */
 Value drop_axes(Graph *g, Value x, uint32_t axes);                     /* they have extent 1 */
@@ -109,10 +110,6 @@ Value numpy_matmul(Graph *g, Value a, Value b);
 Value convolve_forward(Graph *g, const Call *call, Value x, Value w);
 
 Value log_sum_exp(Graph *g, Value x, uint32_t axes);
-Value softplus(Graph *g, Value x);
-
-/* Reverses the first lengths[i] steps of each sequence i. */
-Value reverse_within(Graph *g, Value x, Value lengths, int batch_axis, int time_axis);
 
 /* Softmax along the last axis, but zeros for a row that is all -inf. */
 Value softmax_or_zeros(Graph *g, Value x);

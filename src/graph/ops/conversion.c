@@ -46,8 +46,8 @@ static Scaled scaled(Graph *g, Value x, Value scale, Value zero) {
             (long long)volume(&scale->shape));
     zero = unless_zeros(g, zero, SNUG_F32);
     if (zero)
-        zero = volume(&zero->shape) == 1 ? broadcast(g, reshape(g, zero, (Shape){0}), scale->shape)
-                                         : reshape(g, zero, scale->shape);
+        zero =
+            volume(&zero->shape) == 1 ? broadcast(g, to_scalar(g, zero), scale->shape) : reshape(g, zero, scale->shape);
     return (Scaled){cast(g, x, SNUG_F32), cast(g, scale, SNUG_F32), zero};
 }
 
@@ -89,7 +89,7 @@ static Scaled read_scaling(Graph *g, const Call *call) {
     if (attr_int(call, "block_size") || attr_is(call, "qtype", "per_group")) return per_group(g, call, s);
     if (is_onnx(call) ? count == 1 : attr_is(call, "qtype", "per_tensor")) {
         REQUIRE(g, count == 1, "per_tensor takes one scale, not %lld", (long long)count);
-        return with_parameters_as(g, s, reshape(g, s.scale, (Shape){0}));
+        return with_parameters_as(g, s, to_scalar(g, s.scale));
     }
     int axis = attr_axis(call, "axis");
     REQUIRE(g, count == extent_of(s.x, axis),
@@ -116,7 +116,8 @@ static Value quantize(Graph *g, const Call *call) {
     Dtype dtype =
         is_onnx(call) ? stated_dtype(call, "output_dtype", zero ? zero->dtype : SNUG_U8) : declared_dtype(call);
     REQUIRE(g, is_onnx(call) || is_float(x->dtype), "the input is %s, not a float type", type_of(x));
-    if (dtypes[dtype].bits > 8) fail(g->pool, SNUG_UNSUPPORTED, "it cannot quantise to more than 8 bits");
+    REQUIRE(g, dtypes[dtype].bits <= (is_float(dtype) ? 8 : 16) && dtype != SNUG_BOOLEAN, "%s is not a quantised type",
+            dtypes[dtype].name);
     Scaled s = read_scaling(g, call);
     Dtype precision = is_onnx(call) ? stated_dtype(call, "precision", call->in[1]->dtype) : SNUG_F32;
     Value steps = cast(g, cast(g, divide(g, s.x, s.scale), precision), SNUG_F32);
@@ -137,9 +138,9 @@ static Value quantize_by_range(Graph *g, const Call *call) {
     Value x = call->in[0], all = flatten(g, x);
     Value lo = clamp(g, reduce(g, FOLD_MIN, all, 1), -INFINITY, 0),
           hi = clamp(g, reduce(g, FOLD_MAX, all, 1), 0, INFINITY);
-    Value width = reshape(g, sub(g, hi, lo), (Shape){0});
+    Value width = to_scalar(g, sub(g, hi, lo));
     Value scale = call->out[1] = with_scalar(g, OP_DIV, keep_if(g, above(g, width, 0), width, 1), UINT8_MAX);
-    call->out[2] = to_levels(g, call, divide(g, negate(g, reshape(g, lo, (Shape){0})), scale), NULL, SNUG_U8);
+    call->out[2] = to_levels(g, call, divide(g, negate(g, to_scalar(g, lo)), scale), NULL, SNUG_U8);
     return to_levels(g, call, divide(g, x, scale), cast(g, call->out[2], SNUG_F32), SNUG_U8);
 }
 
@@ -147,7 +148,7 @@ static Value quantize_by_range(Graph *g, const Call *call) {
 
 /* One value, a list that runs along `axis` of `like`, or a tensor that already broadcasts. */
 static Value parameter(Graph *g, Value p, const Node *like, int axis) {
-    if (volume(&p->shape) == 1) return reshape(g, p, (Shape){0});
+    if (volume(&p->shape) == 1) return to_scalar(g, p);
     return rank_of(p) == 1 ? along(g, p, like, wrap_axis(g->pool, axis, rank_of(like))) : p;
 }
 
@@ -190,7 +191,7 @@ static Value requantized_product(Graph *g, const Call *call) {
     {"axis", INT, 1}, {"block_size", INT, 0}, { "output_dtype", INT, NO_DEFAULT }
 
 const Op conversion_ops[] = {
-    {"TypeCast", NULL, type_cast, "x", .typing = ANY_TYPE},
+    {"TypeCast", NULL, type_cast, "x", .traits = ANY_TYPE},
     {NULL, "Cast", onnx_cast, "x", ATTRS({"to", INT, REQUIRED}, SATURATE, ROUND_MODE), ANY_TYPE},
     {NULL, "CastLike", onnx_cast, "x like", ATTRS(SATURATE, ROUND_MODE), ANY_TYPE},
     {"Quantize", NULL, quantize, "x", STATIC_SCALES},
@@ -202,10 +203,10 @@ const Op conversion_ops[] = {
      ANY_TYPE},
     {NULL, "DequantizeLinear", dequantize, "x scale zero?", ATTRS(LINEAR_SCALES), ANY_TYPE},
     {NULL, "DynamicQuantizeLinear", quantize_by_range, "x", "y scale zero"},
-    {NULL, "MatMulInteger", integer_product, "a b a_zero? b_zero?", .typing = ANY_TYPE},
+    {NULL, "MatMulInteger", integer_product, "a b a_zero? b_zero?", .traits = ANY_TYPE},
     {NULL, "ConvInteger", integer_product, "x w x_zero? w_zero?", ATTRS(ONNX_CONVOLUTION), ANY_TYPE, 1},
     {NULL, "QLinearMatMul", requantized_product, "a a_scale a_zero b b_scale b_zero y_scale y_zero",
-     .typing = ANY_TYPE},
+     .traits = ANY_TYPE},
     {NULL, "QLinearConv", requantized_product, "x x_scale x_zero w w_scale w_zero y_scale y_zero bias?",
      ATTRS(ONNX_CONVOLUTION), ANY_TYPE, 1},
     {0},

@@ -80,6 +80,21 @@ static Value backward_weights(Graph *g, const Call *call) {
     return dw;
 }
 
+/* A depthwise convolution in time, whose padding is the end of the previous call's input. */
+static Value causal_convolution(Graph *g, const Call *call) {
+    require_rank(g, call->in[0], 3, "x");
+    Value x = to_channels_last(g, call, call->in[0]), w = taps_first(g, call, call->in[1]);
+    Conv conv = {CONV_FORWARD, last_extent(x), {{extent_of(w, 0), 1, attr_int(call, "dilation"), 0}}};
+    int64_t steps = extent_of(x, 1), history = checked_mul(g->pool, conv.taps[0].size - 1, conv.taps[0].dilation);
+    Shape state = SHAPE(extent_of(x, 0), last_extent(x), history);
+    Value past = call->in[3] ? call->in[3] : filled(g, x->dtype, state, 0);
+    require_shape(g, past, state, "the past state");
+    x = concat(g, (Value[]){to_channels_last(g, call, past), x}, 2, 1);
+    call->out[1] = from_channels_last(g, call, slice(g, x, 1, steps, history, 1));
+    Value y = add_bias(g, call, from_channels_last(g, call, convolve(g, &conv, x, w, &steps)));
+    return attr_is(call, "activation", "none") ? y : unary(g, OP_SILU, y);
+}
+
 #define ONEDNN_CONVOLUTION(formats) \
     ONEDNN_WINDOWS, {"dilations", INTS, REQUIRED}, {"groups", INT, 1}, { "weights_format", ONE_OF(formats) }
 #define ORDINARY ONEDNN_CONVOLUTION("XIO|OIX")
@@ -91,6 +106,8 @@ const Op convolution_ops[] = {
     {"ConvTranspose", NULL, transposed, "x w bias?", ATTRS(TRANSPOSED, {"output_padding", INTS})},
     {NULL, "ConvTranspose", transposed, "x w bias?",
      ATTRS(ONNX_CONVOLUTION, {"output_padding", INTS}, {"output_shape", INTS})},
+    {NULL, "CausalConvWithState", causal_convolution, "x w bias? past_state?", "y present_state",
+     ATTRS({"dilation", INT, 1}, {"activation", ONE_OF("none|silu|swish")})},
     {"ConvolutionBackwardData", NULL, backward_data, "dy w shape!?", "dx",
      ATTRS(ORDINARY, {"output_padding", INTS}, {"dst_shape", INTS})},
     {"ConvolutionBackwardWeights", NULL, backward_weights, "x dy shape!?", "dw",

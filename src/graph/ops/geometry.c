@@ -22,10 +22,11 @@ Shape attr_per_axis(Graph *g, const Call *call, const char *name, int rank, int6
 
 static void read_pads(Graph *g, const Call *call, Geometry *geometry) {
     int rank = geometry->rank;
+    bool may_cut_end = find_spec(call->row, "kernel"); /* as in oneDNN's pools */
     Shape begin = attr_per_axis(g, call, is_onnx(call) ? "pads" : "pads_begin", is_onnx(call) ? 2 * rank : rank, 0);
     Shape end = is_onnx(call) ? shape_from(rank, begin.dim + rank) : attr_per_axis(g, call, "pads_end", rank, 0);
     for (int i = 0; i < rank; i++) {
-        REQUIRE(g, begin.dim[i] >= 0 && end.dim[i] >= 0, "the padding is negative");
+        REQUIRE(g, begin.dim[i] >= 0 && (end.dim[i] >= 0 || may_cut_end), "the padding is negative");
         geometry->taps[i].pad = begin.dim[i];
         geometry->pad_end[i] = end.dim[i];
     }

@@ -109,10 +109,9 @@ static Value update_cache(Graph *g, const Call *call) {
 }
 
 static Value one_hot(Graph *g, const Call *call) {
-    Floats depth = static_floats(g, call, 1, NULL);
-    REQUIRE(g, depth.count == 1 && depth.at[0] >= 0 && depth.at[0] <= 0x1p24F,
-            "the depth must be one number, up to 2^24");
-    int64_t classes = (int64_t)depth.at[0];
+    double depth = static_float(g, call, 1);
+    REQUIRE(g, depth >= 0 && depth <= INT32_MAX, "the depth is %g", depth);
+    int64_t classes = (int64_t)depth;
     int axis = wrap_axis(g->pool, attr_int(call, "axis"), rank_of(call->in[0]) + 1);
     Value index = regroup(g, cast(g, call->in[0], SNUG_S64), axis, axis, SHAPE(1)),
           values = reshape(g, call->in[2], SHAPE(2));
@@ -123,15 +122,12 @@ static Value one_hot(Graph *g, const Call *call) {
     return where(g, is_hot, slice(g, values, 0, 1, 1, 1), slice(g, values, 0, 0, 1, 1));
 }
 
-Value reverse_within(Graph *g, Value x, Value lengths, int batch_axis, int time_axis) {
-    Value time = coordinates(g, SNUG_S64, x, time_axis), ends = along(g, as_indices(g, lengths), x, batch_axis);
-    return gather(g, x, where(g, less(g, time, ends), sub(g, plus(g, ends, -1), time), time), time_axis);
-}
-
 static Value reverse_sequences(Graph *g, const Call *call) {
     int batch_axis = attr_axis(call, "batch_axis"), time_axis = attr_axis(call, "time_axis");
     REQUIRE(g, batch_axis != time_axis, "the batch and time axes are the same");
-    return reverse_within(g, call->in[0], call->in[1], batch_axis, time_axis);
+    Value x = call->in[0], time = coordinates(g, SNUG_S64, x, time_axis),
+          ends = along(g, as_indices(g, call->in[1]), x, batch_axis);
+    return gather(g, x, where(g, less(g, time, ends), sub(g, plus(g, ends, -1), time), time), time_axis);
 }
 
 /* ---- Results whose shape follows from values, which therefore must be known ---- */
@@ -174,7 +170,7 @@ const Op indexing_ops[] = {
     {NULL, "OneHot", one_hot, "indices depth! values", ATTRS({"axis", INT, -1}), ANY_TYPE},
     {NULL, "ReverseSequence", reverse_sequences, "x lengths", ATTRS({"batch_axis", INT, 1}, {"time_axis", INT, 0}),
      ANY_TYPE},
-    {NULL, "NonZero", nonzero, "x!", .typing = ANY_TYPE},
-    {NULL, "Compress", compress, "x condition!", ATTRS({"axis", INT, NO_DEFAULT}), ANY_TYPE},
+    {NULL, "NonZero", nonzero, "x!", .traits = ANY_TYPE | COUNTS_VALUES},
+    {NULL, "Compress", compress, "x condition!", ATTRS({"axis", INT, NO_DEFAULT}), ANY_TYPE | COUNTS_VALUES},
     {0},
 };

@@ -38,7 +38,7 @@ static Value hardmax(Graph *g, const Call *call) {
     int last = rank_of(rows) - 1;
     Value is_first_maximum =
         binary(g, OP_EQUAL, coordinates(g, SNUG_S64, rows, last), reduce(g, FOLD_ARGMAX, rows, 1U << last));
-    return from_rows(g, call, cast(g, is_first_maximum, SNUG_F32), axis);
+    return from_rows(g, call, cast(g, is_first_maximum, rows->dtype), axis);
 }
 
 static Value softmax_backward(Graph *g, const Call *call) {

@@ -27,9 +27,10 @@ typedef enum {
     INTEGERS = 1, /* the first input may be an integer or a boolean */
     MIXED = 2,    /* floats may differ in type, and a result has the one that it is declared with */
     MIXED_IN_ONEDNN = 4,
-    ANY_TYPE = 8,    /* nothing is checked, widened or rounded */
-    SHAPE_ONLY = 16, /* the inputs' values are not read */
-} Typing;
+    ANY_TYPE = 8,       /* nothing is checked, widened or rounded */
+    SHAPE_ONLY = 16,    /* the inputs' values are not read */
+    COUNTS_VALUES = 32, /* its shape follows from data rather than from a parameter, so it works on constants only */
+} Traits;
 
 typedef struct Call Call;
 
@@ -41,7 +42,7 @@ typedef struct {
      * optional and `*` that it may repeat. NULL outputs stands for "y". */
     const char *inputs, *outputs;
     const AttrSpec *attrs;
-    Typing typing;
+    Traits traits;
     int variant; /* tells apart the rows that share a function */
 } Op;
 
@@ -110,6 +111,7 @@ int attr_axis(const Call *call, const char *name); /* an axis of the first input
 Ints static_ints(Graph *g, const Call *call, int input, const char *name);
 Floats static_floats(Graph *g, const Call *call, int input, const char *name);
 int64_t static_int(Graph *g, const Call *call, int input, const char *name); /* exactly one */
+double static_float(Graph *g, const Call *call, int input);
 
 bool is_run_time(Graph *g, const Call *call, int input); /* whether it is there, with a value that is not yet known */
 

@@ -50,7 +50,7 @@ static Value max_pool_backward(Graph *g, const Call *call) {
     check_gradient(g, &geometry, dy);
     int last = rank_of(x) - 1;
     Value winners = merge_axes(g, pool(g, FOLD_ARGMAX, x, &geometry), 1, last);
-    Value zeros = merge_axes(g, filled(g, SNUG_F32, x->shape, 0), 1, last);
+    Value zeros = merge_axes(g, filled(g, x->dtype, x->shape, 0), 1, last);
     dy = merge_axes(g, dy, 1, last);
     require_shape(g, dy, winners->shape, "the flattened gradient");
     Value dx = scatter(g, FOLD_SUM, zeros, winners, keep_if(g, above(g, winners, -1), dy, 0), 1);
@@ -90,8 +90,8 @@ static Value tap_shares(Graph *g, const Call *call, const Node *x, Geometry geom
         varies |= taps->pad || last_tap >= counted.dim[i + 1];
         taps_per_window *= (double)taps->size;
     }
-    if (!varies || (counts_padding && !is_onnx(call))) return scalar(g, SNUG_F32, 1 / taps_per_window);
-    return reciprocal(g, pool(g, FOLD_SUM, filled(g, SNUG_F32, counted, 1), &geometry));
+    if (!varies || (counts_padding && !is_onnx(call))) return scalar(g, x->dtype, 1 / taps_per_window);
+    return reciprocal(g, pool(g, FOLD_SUM, filled(g, x->dtype, counted, 1), &geometry));
 }
 
 static Value average_pool(Graph *g, const Call *call) {
@@ -103,7 +103,7 @@ static Value average_pool(Graph *g, const Call *call) {
 /* A sum over windows is a depthwise convolution with ones, and so has its gradient. */
 static Value average_pool_backward(Graph *g, const Call *call) {
     Value dy = to_channels_last(g, call, call->in[0]);
-    Value x = to_channels_last(g, call, filled(g, SNUG_F32, stated_shape(g, call, 1, "src_shape", rank_of(dy)), 0));
+    Value x = to_channels_last(g, call, filled(g, dy->dtype, stated_shape(g, call, 1, "src_shape", rank_of(dy)), 0));
     Geometry geometry = pool_geometry(g, call, x);
     check_gradient(g, &geometry, dy);
     Shape weights = to_shape(g->pool, attr_ints(call, "kernel"));
@@ -111,7 +111,7 @@ static Value average_pool_backward(Graph *g, const Call *call) {
     append_axis(g->pool, &weights, last_extent(dy));
     Value dx =
         convolve_by(g, CONV_BACKWARD_DATA, &geometry, last_extent(dy), mul(g, dy, tap_shares(g, call, x, geometry)),
-                    filled(g, SNUG_F32, weights, 1), x->shape.dim + 1);
+                    filled(g, dy->dtype, weights, 1), x->shape.dim + 1);
     require_shape(g, dx, x->shape, "the result, channels last,");
     return from_channels_last(g, call, dx);
 }
@@ -143,8 +143,8 @@ static Value global_pool(Graph *g, const Call *call) {
     { "rounding_type", ONE_OF("floor|ceil") }
 
 const Op pooling_ops[] = {
-    {"MaxPool", NULL, max_pool, "x", ATTRS(ONEDNN_POOL, {"dilations", INTS}, ROUNDING), .typing = INTEGERS},
-    {NULL, "MaxPool", max_pool, "x", "y indices?", ATTRS(ONNX_POOL, {"storage_order", FLAG}), .typing = INTEGERS},
+    {"MaxPool", NULL, max_pool, "x", ATTRS(ONEDNN_POOL, {"dilations", INTS}, ROUNDING), .traits = INTEGERS},
+    {NULL, "MaxPool", max_pool, "x", "y indices?", ATTRS(ONNX_POOL, {"storage_order", FLAG}), .traits = INTEGERS},
     {"AvgPool", NULL, average_pool, "x", ATTRS(ONEDNN_POOL, {"exclude_pad", FLAG, REQUIRED}, ROUNDING)},
     {NULL, "AveragePool", average_pool, "x", ATTRS(ONNX_POOL, {"count_include_pad", FLAG})},
     {NULL, "LpPool", lp_pool, "x", ATTRS(ONNX_POOL, {"p", INT, 2})},

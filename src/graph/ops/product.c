@@ -39,6 +39,16 @@ static Value gemm(Graph *g, const Call *call) {
     return add_within(g, times(g, y, alpha), c && beta != 0 ? times(g, c, beta) : NULL);
 }
 
+/* Every token meets every expert, which costs less than copying a matrix for each choice. */
+static Value grouped_product(Graph *g, const Call *call) {
+    Value tokens = call->in[0], experts = call->in[2];
+    require_rank(g, tokens, 2, "the tensor of tokens");
+    require_rank(g, call->in[1], 3, "the tensor of weights");
+    require_rank(g, experts, 2, "the tensor of groups");
+    Value all = move_axis(g, matmul(g, tokens, factor(g, call, 1, "transB")), 0, 1);
+    return gather(g, add_within(g, all, call->in[3]), regroup(g, experts, 2, 2, SHAPE(1)), 1);
+}
+
 /* ---- Einsum. The axes under an ellipsis get the labels 1, 2 and so on, counted from the right. ---- */
 
 typedef struct {
@@ -174,10 +184,11 @@ const Op product_ops[] = {
     {"MatMul", NULL, matrix_product, "a b bias?",
      ATTRS({"transpose_a", FLAG}, {"transpose_b", FLAG},
            {"accumulation_mode", ONE_OF("strict|relaxed|any|f32|s32|f16")}),
-     .typing = MIXED},
-    {NULL, "MatMul", matrix_product, "a b", .typing = INTEGERS},
+     .traits = MIXED},
+    {NULL, "MatMul", matrix_product, "a b", .traits = INTEGERS},
     {NULL, "Gemm", gemm, "a b c?", ATTRS({"alpha", FLOAT, 1}, {"beta", FLOAT, 1}, {"transA", FLAG}, {"transB", FLAG}),
-     .typing = INTEGERS},
-    {NULL, "Einsum", einsum, "x*", ATTRS({"equation", TEXT, REQUIRED}), .typing = INTEGERS},
+     .traits = INTEGERS},
+    {NULL, "GroupedMatMul", grouped_product, "tokens weights groups bias?", ATTRS({"transB", FLAG})},
+    {NULL, "Einsum", einsum, "x*", ATTRS({"equation", TEXT, REQUIRED}), .traits = INTEGERS},
     {0},
 };

@@ -11,6 +11,8 @@ Value log_sum_exp(Graph *g, Value x, uint32_t axes) {
     return add(g, unary(g, OP_LOG, reduce(g, FOLD_SUM, unary(g, OP_EXP, sub(g, x, shift)), axes)), shift);
 }
 
+static Value as_float(Graph *g, Value x) { return cast(g, x, is_float(x->dtype) ? x->dtype : SNUG_F64); }
+
 static Value reduce_by(Graph *g, Reduction kind, Value x, uint32_t axes) {
     switch (kind) {
     case SUM: return reduce(g, FOLD_SUM, x, axes);
@@ -20,9 +22,9 @@ static Value reduce_by(Graph *g, Reduction kind, Value x, uint32_t axes) {
     case PRODUCT: return reduce(g, FOLD_PRODUCT, x, axes);
     case L1: return reduce(g, FOLD_SUM, unary(g, OP_ABS, x), axes);
     case SUM_SQUARE: return reduce(g, FOLD_SUM, square(g, x), axes);
-    case L2: return unary(g, OP_SQRT, reduce(g, FOLD_SUM, square(g, cast(g, x, SNUG_F32)), axes));
-    case LOG_SUM: return unary(g, OP_LOG, reduce(g, FOLD_SUM, cast(g, x, SNUG_F32), axes));
-    default: return log_sum_exp(g, cast(g, x, SNUG_F32), axes);
+    case L2: return unary(g, OP_SQRT, reduce(g, FOLD_SUM, square(g, as_float(g, x)), axes));
+    case LOG_SUM: return unary(g, OP_LOG, reduce(g, FOLD_SUM, as_float(g, x), axes));
+    default: return log_sum_exp(g, as_float(g, x), axes);
     }
 }
 

@@ -102,8 +102,8 @@ static Value space_to_depth(Graph *g, const Call *call) {
 #define BLOCKS ATTRS({"blocksize", INT, REQUIRED}, {"mode", ONE_OF("DCR|CRD")}), ANY_TYPE
 
 const Op reshaping_ops[] = {
-    {"Reorder", "Identity", identity, "x", .typing = ANY_TYPE},
-    {"End", NULL, identity, "x", "", .typing = ANY_TYPE},
+    {"Reorder", "Identity", identity, "x", .traits = ANY_TYPE},
+    {"End", NULL, identity, "x", "", .traits = ANY_TYPE},
     {"StaticReshape", NULL, reshape_to, "x", ATTRS({"shape", INTS, REQUIRED}, {"special_zero", FLAG, REQUIRED}),
      ANY_TYPE},
     {NULL, "Reshape", reshape_to, "x shape!", ATTRS({"allowzero", FLAG}), ANY_TYPE},
@@ -112,8 +112,8 @@ const Op reshaping_ops[] = {
     {NULL, "Unsqueeze", unsqueeze, "x axes!?", ATTRS({"axes", INTS}), ANY_TYPE},
     {"StaticTranspose", NULL, permute, "x", ATTRS({"order", INTS, REQUIRED}), ANY_TYPE},
     {NULL, "Transpose", permute, "x", ATTRS({"perm", INTS}), ANY_TYPE},
-    {NULL, "Expand", expand_to, "x shape!", .typing = ANY_TYPE},
-    {NULL, "Tile", tile, "x repeats!", .typing = ANY_TYPE},
+    {NULL, "Expand", expand_to, "x shape!", .traits = ANY_TYPE},
+    {NULL, "Tile", tile, "x repeats!", .traits = ANY_TYPE},
     {NULL, "DepthToSpace", depth_to_space, "x", BLOCKS},
     {NULL, "SpaceToDepth", space_to_depth, "x", BLOCKS},
     {0},

@@ -23,7 +23,7 @@ typedef struct {
 /* Output o is the sum over k of weights[k][o] times input sources[k][o]. */
 typedef struct {
     int64_t taps, *sources;
-    float *weights;
+    double *weights;
 } Table;
 
 static double source_of(const Resize *r, const Axis *a, int64_t output) {
@@ -58,7 +58,7 @@ static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
     double squeeze = r->antialias ? fmin(a->span / (double)a->in, 1) : 1;
     int64_t half = (int64_t)ceil(r->filter / squeeze), taps = max64(2 * half, 1),
             size = checked_mul(pool, taps, a->out);
-    Table t = {taps, NEW(pool, int64_t, size), NEW(pool, float, size)};
+    Table t = {taps, NEW(pool, int64_t, size), NEW(pool, double, size)};
     for (int64_t o = 0; o < a->out; o++) {
         double x = fmin(fmax(source_of(r, a, o), -2), (double)a->in + 1), total = 0;
         for (int64_t k = 0; k < taps; k++) {
@@ -66,10 +66,10 @@ static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
             double weight = r->filter == NEAREST ? 1 : filter_weight(r, ((double)source - x) * squeeze);
             if (r->filter != NEAREST && r->exclude_outside && (source < 0 || source >= a->in)) weight = 0;
             t.sources[k * a->out + o] = clamp64(source, 0, a->in - 1);
-            t.weights[k * a->out + o] = (float)weight;
+            t.weights[k * a->out + o] = weight;
             total += weight;
         }
-        for (int64_t k = 0; k < taps && total != 0; k++) t.weights[k * a->out + o] /= (float)total;
+        for (int64_t k = 0; k < taps && total != 0; k++) t.weights[k * a->out + o] /= total;
     }
     return t;
 }
@@ -90,7 +90,8 @@ static Value tap_sources(Graph *g, const Table *t, const Axis *a, int64_t k) {
 
 static Value weighted(Graph *g, Value x, int axis, const Table *t, int64_t k) {
     int64_t count = extent_of(x, axis);
-    return t->taps == 1 ? x : mul(g, x, along(g, constant(g, SNUG_F32, SHAPE(count), t->weights + k * count), x, axis));
+    if (t->taps == 1) return x;
+    return mul(g, x, along(g, cast(g, constant(g, SNUG_F64, SHAPE(count), t->weights + k * count), x->dtype), x, axis));
 }
 
 static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, int axis) {
@@ -228,7 +229,7 @@ static Value interpolate_backward(Graph *g, const Call *call) {
         Table t = make_table(g->pool, &r, a);
         Shape shape = dy->shape;
         shape.dim[axis] = a->in;
-        Value dx = filled(g, SNUG_F32, shape, 0);
+        Value dx = filled(g, dy->dtype, shape, 0);
         for (int64_t k = 0; k < t.taps; k++)
             dx = scatter(g, FOLD_SUM, dx, along(g, tap_sources(g, &t, a, k), dy, axis), weighted(g, dy, axis, &t, k),
                          axis);

@@ -73,8 +73,7 @@ static Value pad(Graph *g, const Call *call) {
     Ints pads = static_ints(g, call, 1, "pads");
     Shape axes = listed_axes(g->pool, static_ints(g, call, 3, NULL), rank_of(x));
     REQUIRE(g, pads.count == 2L * axes.rank, "there are %lld pads for %d axes", (long long)pads.count, axes.rank);
-    Value fill =
-        given && volume(&given->shape) ? reshape(g, given, (Shape){0}) : scalar_like(g, x, attr_float(call, "value"));
+    Value fill = given && volume(&given->shape) ? to_scalar(g, given) : scalar_like(g, x, attr_float(call, "value"));
     PadMode mode = attr_choice(call, "mode");
     for (int i = 0; i < axes.rank; i++) {
         int axis = (int)axes.dim[i];
@@ -98,7 +97,7 @@ static Value centre_crop_pad(Graph *g, const Call *call) {
 }
 
 static Value triangle(Graph *g, const Call *call) {
-    Value x = call->in[0], k = call->in[1] ? reshape(g, call->in[1], (Shape){0}) : integer(g, SNUG_S64, 0);
+    Value x = call->in[0], k = call->in[1] ? to_scalar(g, call->in[1]) : integer(g, SNUG_S64, 0);
     check_axis(g, x, rank_of(x) - 2);
     Value diagonal = sub(g, coordinates(g, SNUG_S64, x, rank_of(x) - 1), coordinates(g, SNUG_S64, x, rank_of(x) - 2));
     bool upper = attr_int(call, "upper");

@@ -9,12 +9,12 @@ static Value given_constant(Graph *g, const Call *call) {
     Value list = value->attr.type == SNUG_ATTR_INTS ? int_list(g, attr_ints(call, name))
                                                     : float_list(g, attr_floats(call, name));
     AttrKind kind = find_spec(call->row, name)->kind;
-    return kind == INT || kind == FLOAT ? reshape(g, list, (Shape){0}) : list;
+    return kind == INT || kind == FLOAT ? to_scalar(g, list) : list;
 }
 
 static Value constant_of_shape(Graph *g, const Call *call) {
     const ModelAttr *value = find_attr(call, "value");
-    Value element = value ? reshape(g, literal(g, value->tensor), (Shape){0}) : scalar(g, SNUG_F32, 0);
+    Value element = value ? to_scalar(g, literal(g, value->tensor)) : scalar(g, SNUG_F32, 0);
     return broadcast(g, element, to_shape(g->pool, static_ints(g, call, 0, NULL)));
 }
 
@@ -36,15 +36,16 @@ static int64_t range_length(Graph *g, const Call *call) {
         REQUIRE(g, step, "the step is 0");
         return ceil_div(checked_mul(g->pool, distance, direction), checked_mul(g->pool, step, direction));
     }
-    float given[3];
-    for (int i = 0; i < 3; i++) given[i] = static_floats(g, call, i, NULL).at[0];
-    double count = ceilf((given[1] - given[0]) / given[2]);
+    /* Rounding in the operands' own precision keeps 0.3 / 0.1 from exceeding 3. */
+    Dtype dtype = call->in[0]->dtype;
+    Number distance = convert_number(dtype, dtype, (Number){.f = static_float(g, call, 1) - static_float(g, call, 0)});
+    double count = ceil(convert_number(dtype, dtype, (Number){.f = distance.f / static_float(g, call, 2)}).f);
     REQUIRE(g, fabs(count) < 0x1p62, "the range has no end");
     return (int64_t)count;
 }
 
 static Value range(Graph *g, const Call *call) {
-    for (int i = 0; i < 3; i++) call->in[i] = reshape(g, call->in[i], (Shape){0});
+    for (int i = 0; i < 3; i++) call->in[i] = to_scalar(g, call->in[i]);
     Value steps = iota(g, call->in[0]->dtype, SHAPE(max64(range_length(g, call), 0)), 0);
     return add(g, mul(g, steps, call->in[2]), call->in[0]);
 }
@@ -78,10 +79,10 @@ const Op source_ops[] = {
      ANY_TYPE},
     {NULL, "ConstantOfShape", constant_of_shape, "shape!", ATTRS({"value", TENSOR}), ANY_TYPE},
     {NULL, "Shape", extents, "x", ATTRS({"start", INT, 0}, {"end", INT, NO_DEFAULT}), ANY_TYPE | SHAPE_ONLY},
-    {NULL, "Size", element_count, "x", .typing = ANY_TYPE | SHAPE_ONLY},
+    {NULL, "Size", element_count, "x", .traits = ANY_TYPE | SHAPE_ONLY},
     {NULL, "Range", range, "start! limit! step!", ATTRS({"stash_type", INT, 1}), INTEGERS},
     {NULL, "EyeLike", eye, "x", ATTRS({"dtype", INT, NO_DEFAULT}, {"k", INT, 0}), ANY_TYPE | SHAPE_ONLY},
     {"GenIndex", NULL, own_index, "x", ATTRS({"axis", INT, REQUIRED}), ANY_TYPE | SHAPE_ONLY},
-    {NULL, "If", branch, "condition! branch_results*", "results*", .typing = ANY_TYPE},
+    {NULL, "If", branch, "condition! branch_results*", "results*", .traits = ANY_TYPE},
     {0},
 };

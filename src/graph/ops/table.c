@@ -4,7 +4,8 @@
 #include "graph/ops/op.h"
 
 extern const Op arithmetic_ops[], activation_ops[], product_ops[], convolution_ops[], pooling_ops[], norm_ops[],
-    reduction_ops[], reshaping_ops[], slicing_ops[], indexing_ops[], source_ops[], resize_ops[], conversion_ops[];
+    reduction_ops[], reshaping_ops[], slicing_ops[], indexing_ops[], source_ops[], resize_ops[], conversion_ops[],
+    attention_ops[], recurrent_ops[], sampling_ops[], signal_ops[], training_ops[];
 
 const Family families[] = {
     {"Arithmetic and logic", arithmetic_ops},
@@ -20,6 +21,11 @@ const Family families[] = {
     {"Constants and shapes", source_ops},
     {"Resizing", resize_ops},
     {"Conversion and quantisation", conversion_ops},
+    {"Sampling", sampling_ops},
+    {"Attention", attention_ops},
+    {"Recurrent layers", recurrent_ops},
+    {"Signals", signal_ops},
+    {"Dropout and losses", training_ops},
     {0},
 };
 

@@ -1,0 +1,152 @@
+/* Recurrent layers, unrolled over their fixed number of steps. A row's variant is its number of gates. */
+#include <strings.h>
+
+#include "graph/ops/compose.h"
+
+enum { SIMPLE = 1, GRU = 3, LSTM = 4, MAX_STEPS = 4096 };
+enum { INPUT, WEIGHTS, RECURRENCE, BIASES, LENGTHS, FIRST_HIDDEN, FIRST_CELL, PEEPHOLES };
+
+/* One direction of a layer. The states are [batch][width]. */
+typedef struct {
+    const Call *call;
+    int direction;
+    int64_t width;
+    Value recurrence, recurrent_bias, peepholes;
+    Value hidden, cell;
+} Layer;
+
+/* The activations are one list, with as many for each direction as the kind of layer uses. */
+static Value activate(Graph *g, const Layer *layer, int index, Value x) {
+    int kind = layer->call->row->variant, per_direction = kind == SIMPLE ? 1 : kind - 1;
+    const ModelAttr *given = find_attr(layer->call, "activations");
+    const char *name = given ? given->attr.string : kind == SIMPLE || index ? "Tanh" : "Sigmoid";
+    for (int skip = given ? layer->direction * per_direction + index : 0; skip && strchr(name, ','); skip--)
+        name = strchr(name, ',') + 1;
+    name = pool_printf(g->pool, "%.*s", (int)strcspn(name, ","), name);
+    if (!strcasecmp(name, "Sigmoid")) return unary(g, OP_SIGMOID, x);
+    if (!strcasecmp(name, "Tanh")) return unary(g, OP_TANH, x);
+    if (!strcasecmp(name, "Relu")) return clamp(g, x, 0, INFINITY);
+    fail(g->pool, SNUG_UNSUPPORTED, "activation '%s' is not supported, only Sigmoid, Tanh and Relu", name);
+}
+
+static Value open_gate(Graph *g, const Layer *layer, int activation, Value x) {
+    double limit = attr_float(layer->call, "clip");
+    return activate(g, layer, activation, clamp(g, x, -limit, limit));
+}
+
+static Value gates(Graph *g, const Layer *layer, Value all, int first, int count) {
+    return all ? slice(g, all, 1, first * layer->width, count * layer->width, 1) : NULL;
+}
+
+static Value recur(Graph *g, const Layer *layer, Value hidden, int first, int count) {
+    Value product = matmul(g, hidden, gates(g, layer, layer->recurrence, first, count));
+    return add_optional(g, product, gates(g, layer, layer->recurrent_bias, first, count));
+}
+
+/* Each step is given the input's share of all the gates. */
+static void simple_step(Graph *g, Layer *layer, Value input) {
+    layer->hidden = open_gate(g, layer, 0, add(g, input, recur(g, layer, layer->hidden, 0, 1)));
+}
+
+static void gru_step(Graph *g, Layer *layer, Value input) {
+    Value hidden = layer->hidden;
+    Value opened = open_gate(g, layer, 0, add(g, gates(g, layer, input, 0, 2), recur(g, layer, hidden, 0, 2)));
+    Value update = gates(g, layer, opened, 0, 1), reset = gates(g, layer, opened, 1, 1);
+    Value recalled = attr_int(layer->call, "linear_before_reset") ? mul(g, reset, recur(g, layer, hidden, 2, 1))
+                                                                  : recur(g, layer, mul(g, reset, hidden), 2, 1);
+    Value candidate = open_gate(g, layer, 1, add(g, gates(g, layer, input, 2, 1), recalled));
+    layer->hidden = add(g, mul(g, one_minus(g, update), candidate), mul(g, update, hidden));
+}
+
+static Value lstm_gate(Graph *g, const Layer *layer, Value sums, int index) {
+    Value peephole = gates(g, layer, layer->peepholes, index, 1);
+    return open_gate(g, layer, 0,
+                     add_optional(g, gates(g, layer, sums, index, 1), peephole ? mul(g, peephole, layer->cell) : NULL));
+}
+
+static void lstm_step(Graph *g, Layer *layer, Value input) {
+    enum { IN, OUT, FORGET, CANDIDATE };
+    Value sums = add(g, input, recur(g, layer, layer->hidden, 0, LSTM)), in = lstm_gate(g, layer, sums, IN);
+    Value forget = attr_int(layer->call, "input_forget") ? one_minus(g, in) : lstm_gate(g, layer, sums, FORGET);
+    Value candidate = open_gate(g, layer, 1, gates(g, layer, sums, CANDIDATE, 1));
+    layer->cell = add(g, mul(g, forget, layer->cell), mul(g, in, candidate));
+    layer->hidden = mul(g, lstm_gate(g, layer, sums, OUT), activate(g, layer, 2, layer->cell));
+}
+
+/* A direction's part of an operand, whose shape is checked. NULL if it was left out. */
+static Value part(Graph *g, const Layer *layer, int input, Shape shape) {
+    const Call *call = layer->call;
+    Value x = call->in[input];
+    if (!x) return NULL;
+    if (attr_int(call, "layout") && (input == FIRST_HIDDEN || input == FIRST_CELL)) x = move_axis(g, x, 1, 0);
+    x = drop_axes(g, slice(g, x, 0, layer->direction, 1, 1), 1);
+    require_shape(g, x, shape, pool_printf(g->pool, "a direction of '%s'", call->op->inputs[input]->tensor.name));
+    return with_rank(g, x, 2);
+}
+
+static Value first_state(Graph *g, const Layer *layer, int input, int64_t batch) {
+    Value given = part(g, layer, input, SHAPE(batch, layer->width));
+    return given ? given : filled(g, layer->call->in[INPUT]->dtype, SHAPE(batch, layer->width), 0);
+}
+
+/* Runs over x[steps][batch][features], and returns the hidden states. A sequence that has ended keeps its state. */
+static Value run_layer(Graph *g, Layer *layer, Value x, bool backwards) {
+    int kind = layer->call->row->variant;
+    int64_t steps = extent_of(x, 0), all = kind * layer->width;
+    Value biases = part(g, layer, BIASES, SHAPE(2 * all)), lengths = layer->call->in[LENGTHS];
+    Value weights = swap_last_axes(g, part(g, layer, WEIGHTS, SHAPE(all, last_extent(x))));
+    Value inputs = add_optional(g, matmul(g, x, weights), gates(g, layer, biases, 0, kind));
+    layer->recurrence = swap_last_axes(g, part(g, layer, RECURRENCE, SHAPE(all, layer->width)));
+    layer->recurrent_bias = gates(g, layer, biases, kind, kind);
+    layer->peepholes = part(g, layer, PEEPHOLES, SHAPE(3 * layer->width));
+    layer->hidden = first_state(g, layer, FIRST_HIDDEN, extent_of(x, 1));
+    layer->cell = first_state(g, layer, FIRST_CELL, extent_of(x, 1));
+
+    Value *outputs = NEW(g->pool, Value, steps);
+    for (int64_t i = 0; i < steps; i++) {
+        int64_t t = backwards ? steps - 1 - i : i;
+        Layer before = *layer;
+        (kind == SIMPLE ? simple_step
+         : kind == GRU  ? gru_step
+                        : lstm_step)(g, layer, drop_axes(g, slice(g, inputs, 0, t, 1, 1), 1));
+        outputs[t] = with_rank(g, layer->hidden, 4);
+        if (!lengths) continue;
+        Value is_running = above(g, along(g, lengths, layer->hidden, 0), (double)t);
+        outputs[t] = keep_if(g, is_running, outputs[t], 0);
+        layer->hidden = where(g, is_running, layer->hidden, before.hidden);
+        layer->cell = where(g, is_running, layer->cell, before.cell);
+    }
+    return concat(g, outputs, (int)steps, 0);
+}
+
+static Value recurrent(Graph *g, const Call *call) {
+    require_rank(g, call->in[INPUT], 3, "x");
+    int batch_first = (int)attr_int(call, "layout"), directions = attr_is(call, "direction", "bidirectional") ? 2 : 1;
+    Value x = move_axis(g, call->in[INPUT], batch_first, 0), outputs[2], hidden[2], cells[2];
+    if (extent_of(x, 0) > MAX_STEPS) fail(g->pool, SNUG_UNSUPPORTED, "a sequence may have at most %d steps", MAX_STEPS);
+    for (int i = 0; i < directions; i++) {
+        Layer layer = {call, i, last_extent(call->in[RECURRENCE])};
+        outputs[i] = run_layer(g, &layer, x, i || attr_is(call, "direction", "reverse"));
+        hidden[i] = with_rank(g, layer.hidden, 3);
+        cells[i] = with_rank(g, layer.cell, 3);
+    }
+    call->out[1] = move_axis(g, concat(g, hidden, directions, 0), 0, batch_first);
+    call->out[2] = move_axis(g, concat(g, cells, directions, 0), 0, batch_first);
+    return move_axis(g, concat(g, outputs, directions, 1), 2, batch_first ? 0 : 2);
+}
+
+#define OPERANDS "x weights recurrence biases? lengths? first_hidden?"
+#define RECURRENT                                                                                               \
+    {"direction", ONE_OF("forward|reverse|bidirectional")}, {"hidden_size", INT, NO_DEFAULT}, {"layout", FLAG}, \
+        {"clip", FLOAT, INFINITY}, {"activations", TEXT}, {"activation_alpha", FLOATS}, {                       \
+        "activation_beta", FLOATS                                                                               \
+    }
+
+const Op recurrent_ops[] = {
+    {NULL, "RNN", recurrent, OPERANDS, "y? last_hidden?", ATTRS(RECURRENT), .variant = SIMPLE},
+    {NULL, "GRU", recurrent, OPERANDS, "y? last_hidden?", ATTRS(RECURRENT, {"linear_before_reset", FLAG}),
+     .variant = GRU},
+    {NULL, "LSTM", recurrent, OPERANDS " first_cell? peepholes?", "y? last_hidden? last_cell?",
+     ATTRS(RECURRENT, {"input_forget", FLAG}), .variant = LSTM},
+    {0},
+};
