@@ -1,6 +1,5 @@
 sources += files(
   'csv.c',
-  'encoding.c',
   'json_read.c',
   'json_text.c',
   'json_write.c',

@@ -16,6 +16,19 @@ static const Encoding encodings[DTYPE_COUNT] = {
 
 /* ---- Reading ---- */
 
+/* An unsigned value beyond s64 saturates. */
+static Number decode_number(Encoding encoding, const void *data, int64_t index, Dtype dtype) {
+    uint64_t bits = 0;
+    int unused = 64 - 8 * encoding.bytes;
+    memcpy(&bits, (const char *)data + index * encoding.bytes, encoding.bytes);
+    if (encoding.big_endian) bits = __builtin_bswap64(bits) >> unused;
+    Dtype real = encoding.bytes == 2 ? SNUG_F16 : encoding.bytes == 4 ? SNUG_F32 : SNUG_F64;
+    if (encoding.kind == 'f') return convert_number(dtype, real, load_number(real, &bits, 0));
+    if (encoding.kind == 'u' && bits > INT64_MAX) bits = INT64_MAX;
+    int64_t value = encoding.kind == 'i' ? (int64_t)(bits << unused) >> unused : (int64_t)bits;
+    return convert_number(dtype, SNUG_S64, (Number){.i = value});
+}
+
 /* Takes the header, which is the text of a Python dictionary, off the front of the file. */
 static const char *take_header(Pool *pool, MappedFile *file) {
     size_t at = MAGIC_BYTES + VERSION_BYTES;

@@ -3,12 +3,17 @@
 
 #include "base/file.h"
 #include "base/shape.h"
-#include "formats/encoding.h"
+
+typedef struct {
+    char kind; /* NumPy's letter: 'f', 'i', 'u', 'b', or 'V' for the bare bytes that it saves of bfloat16 and its kin */
+    int bytes;
+    bool big_endian;
+} Encoding;
 
 typedef struct {
     const char *path;
     Shape shape, strides;
-    Encoding encoding; /* of kind 'V' for the bare bytes that NumPy saves of bfloat16 and its kin */
+    Encoding encoding;
     MappedFile elements;
 } Array;
 

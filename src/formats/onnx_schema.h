@@ -61,6 +61,3 @@ enum {
     TENSOR_EXTERNAL_ENTRY = 13,
     TENSOR_IS_EXTERNAL = 14,
 };
-
-/* A value of TENSOR_ELEMENT that onnx_dtype() has no type for, but that constants can be converted from. */
-enum { ELEMENT_UINT64 = 13 };

@@ -8,14 +8,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "formats/encoding.h"
 #include "formats/onnx_schema.h"
-
-typedef struct {
-    Dtype dtype;
-    int field;       /* that holds the values, if they are not raw */
-    Encoding stored; /* of a type that only constants may have, which are converted to `dtype` */
-} ElementType;
+#include "formats/ports.h"
 
 static Dtype tensor_dtype(Pool *pool, int64_t code, const char *name) {
     const char *file = set_place(pool, NULL);
@@ -23,14 +17,6 @@ static Dtype tensor_dtype(Pool *pool, int64_t code, const char *name) {
     Dtype dtype = onnx_dtype(pool, code);
     set_place(pool, file);
     return dtype;
-}
-
-static ElementType element_type(Pool *pool, int64_t code, const char *name) {
-    if (code == ELEMENT_UINT64) return (ElementType){SNUG_S64, TENSOR_UINT64S, {'u', 8}};
-    Dtype dtype = tensor_dtype(pool, code, name);
-    if (dtype == SNUG_F64 || dtype == SNUG_U32)
-        return (ElementType){dtype, dtype == SNUG_F64 ? TENSOR_DOUBLES : TENSOR_UINT64S};
-    return (ElementType){dtype, dtype == SNUG_F32 ? TENSOR_FLOATS : dtype == SNUG_S64 ? TENSOR_INT64S : TENSOR_INT32S};
 }
 
 static void add_axis(Pool *pool, snug_tensor *tensor, int64_t extent) {
@@ -146,60 +132,46 @@ static Proto external_bytes(TensorReader *reader, Proto tensor, const char *name
 
 /* ---- Constants ---- */
 
+static int field_of_type(Dtype dtype) {
+    static const int special[DTYPE_COUNT] = {[SNUG_F32] = TENSOR_FLOATS,
+                                             [SNUG_F64] = TENSOR_DOUBLES,
+                                             [SNUG_S64] = TENSOR_INT64S,
+                                             [SNUG_U32] = TENSOR_UINT64S};
+    return special[dtype] ? special[dtype] : TENSOR_INT32S;
+}
+
 /* The values as raw_data would hold them, from the field of their type. Each integer there holds one element's bits,
  * or those of two 4-bit elements. */
-static Proto typed_bytes(Pool *keep, Proto tensor, ElementType type, int bits) {
-    if (type.field == TENSOR_FLOATS || type.field == TENSOR_DOUBLES) {
-        tensor.pool = keep;
-        return fixed_fields(tensor, type.field);
-    }
+static Proto typed_bytes(Pool *keep, Proto tensor, Dtype dtype) {
+    int number = field_of_type(dtype);
+    if (number == TENSOR_FLOATS || number == TENSOR_DOUBLES)
+        return fixed_fields((Proto){keep, tensor.data, tensor.size}, number);
     tensor.pool = pool_child(tensor.pool);
-    size_t count, width = ceil_div(bits, 8);
-    const int64_t *values = integer_fields(tensor, type.field, &count);
+    size_t count, width = bytes_of(dtype, 1);
+    const int64_t *values = integer_fields(tensor, number, &count);
     uint8_t *bytes = pool_alloc(keep, (int64_t)count, width);
     for (size_t i = 0; i < count; i++) memcpy(bytes + i * width, &values[i], width);
     pool_free(tensor.pool);
     return (Proto){keep, bytes, count * width};
 }
 
-static const void *converted(Pool *pool, ElementType type, const void *stored, int64_t count) {
-    void *data = NEW(pool, char, bytes_of(type.dtype, count));
-    for (int64_t i = 0; i < count; i++)
-        store_number(type.dtype, data, i, decode_number(type.stored, stored, i, type.dtype));
-    return data;
-}
-
-/* Returns the number of elements. */
-static int64_t read_extents(Proto proto, snug_tensor *tensor) {
+void read_onnx_constant(TensorReader *reader, Proto proto, ModelTensor *constant) {
+    snug_tensor *tensor = &constant->tensor;
+    tensor->constant = true;
+    tensor->dtype = tensor_dtype(proto.pool, integer_field(proto, TENSOR_ELEMENT), tensor->name);
+    tensor->rank = 0;
     size_t rank;
     const int64_t *extents = integer_fields(proto, TENSOR_EXTENTS, &rank);
-    int64_t count = 1;
-    tensor->rank = 0;
-    for (size_t axis = 0; axis < rank; axis++) {
-        if (extents[axis] < 0) fail(proto.pool, SNUG_INVALID, "tensor '%s' has a negative extent", tensor->name);
-        add_axis(proto.pool, tensor, extents[axis]);
-        count = checked_mul(proto.pool, count, extents[axis]);
-    }
-    return count;
-}
-
-void read_onnx_constant(TensorReader *reader, Proto proto, ModelTensor *tensor) {
-    Pool *pool = reader->model->pool;
-    const char *name = tensor->tensor.name;
-    ElementType type = element_type(proto.pool, integer_field(proto, TENSOR_ELEMENT), name);
-    int bits = type.stored.kind ? 8 * type.stored.bytes : dtypes[type.dtype].bits;
-    int64_t count = read_extents(proto, &tensor->tensor), expected = ceil_div(checked_mul(pool, count, bits), 8);
+    for (size_t axis = 0; axis < rank; axis++) add_axis(proto.pool, tensor, extents[axis]);
+    int64_t expected = constant_bytes(proto.pool, tensor);
 
     Proto bytes = field(proto, TENSOR_RAW);
     if (integer_field(proto, TENSOR_IS_EXTERNAL))
-        bytes = external_bytes(reader, proto, name, expected);
+        bytes = external_bytes(reader, proto, tensor->name, expected);
     else if (!bytes.size)
-        bytes = typed_bytes(pool, proto, type, bits);
+        bytes = typed_bytes(reader->model->pool, proto, tensor->dtype);
     if ((int64_t)bytes.size != expected)
-        fail(pool, SNUG_INVALID, "tensor '%s' has %zu bytes of data, but its shape and type need %lld", name,
-             bytes.size, (long long)expected);
-
-    tensor->tensor.dtype = type.dtype;
-    tensor->tensor.constant = true;
-    tensor->data = !count ? "" : type.stored.kind ? converted(pool, type, bytes.data, count) : bytes.data;
+        fail(proto.pool, SNUG_INVALID, "tensor '%s' has %zu bytes of data, but its shape and type need %lld",
+             tensor->name, bytes.size, (long long)expected);
+    constant->data = bytes.size ? bytes.data : (const void *)"";
 }

@@ -9,8 +9,8 @@ typedef struct {
     struct ExternalFile *external; /* by location, so that each is mapped once */
 } TensorReader;
 
-/* Makes `tensor` the constant that a TensorProto holds. */
-void read_onnx_constant(TensorReader *reader, Proto proto, ModelTensor *tensor);
+/* Gives `constant` the type, shape and data of a TensorProto. */
+void read_onnx_constant(TensorReader *reader, Proto proto, ModelTensor *constant);
 
 /* Makes `tensor` the input that a TypeProto describes. */
 void read_onnx_input(Model *model, Proto type, ModelTensor *tensor);

@@ -1,14 +1,16 @@
 #include "formats/ports.h"
 
-Shape port_shape(const snug_tensor *port) {
-    Shape shape = {port->rank};
-    memcpy(shape.dim, port->shape, sizeof shape.dim);
-    return shape;
+int64_t constant_bytes(Pool *pool, const snug_tensor *constant) {
+    int64_t bits = dtypes[constant->dtype].bits;
+    for (int axis = 0; axis < constant->rank; axis++) {
+        if (constant->shape[axis] < 0) fail(pool, SNUG_INVALID, "tensor '%s' has a negative extent", constant->name);
+        bits = checked_mul(pool, bits, constant->shape[axis]);
+    }
+    return ceil_div(bits, 8);
 }
 
 void *port_buffer(Pool *pool, const snug_tensor *port) {
-    Shape shape = port_shape(port), strides = {port->rank};
-    memcpy(strides.dim, port->strides, sizeof strides.dim);
+    Shape shape = port_shape(port), strides = shape_from(port->rank, port->strides);
     char *memory = NEW(pool, char, bytes_of(port->dtype, span_of(&shape, &strides)) + SNUG_ALIGNMENT);
     return memory + -(uintptr_t)memory % SNUG_ALIGNMENT;
 }

@@ -3,7 +3,10 @@
 
 #include "base/shape.h"
 
-Shape port_shape(const snug_tensor *port);
+static inline Shape port_shape(const snug_tensor *port) { return shape_from(port->rank, port->shape); }
+
+/* The size of a constant's data, which has no gaps. Fails on extents that are negative or too large. */
+int64_t constant_bytes(Pool *pool, const snug_tensor *constant);
 
 void *port_buffer(Pool *pool, const snug_tensor *port); /* zeroed, and aligned to SNUG_ALIGNMENT */
 

@@ -90,12 +90,11 @@ static void check_ops(Expansion *e) {
 /* ---- Tensors ---- */
 
 static void add_inputs(Expansion *e) {
-    const bool *is_read = find_read_tensors(e->scratch, e->model);
-    for (int i = 0; i < e->model->n_tensors; i++) {
-        const ModelTensor *t = e->model->tensors[i];
-        if (e->writers[i] || t->data || !(is_read[i] || t->is_input || t->is_output)) continue;
-        snug_tensor input = complete_input(e->scratch, e->model, t);
-        e->values[i] = add_input(e->g, &input);
+    int count;
+    ModelTensor **inputs = model_inputs(e->scratch, e->model, &count);
+    for (int i = 0; i < count; i++) {
+        snug_tensor input = complete_input(e->scratch, e->model, inputs[i]);
+        e->values[inputs[i]->index] = add_input(e->g, &input);
     }
 }
 

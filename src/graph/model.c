@@ -102,6 +102,18 @@ const bool *find_read_tensors(Pool *pool, const Model *model) {
     return is_read;
 }
 
+ModelTensor **model_inputs(Pool *pool, const Model *model, int *count) {
+    const bool *is_read = find_read_tensors(pool, model);
+    const ModelOp **writers = find_writers(pool, model);
+    ModelTensor **inputs = NULL;
+    *count = 0;
+    for (int i = 0; i < model->n_tensors; i++) {
+        ModelTensor *t = model->tensors[i];
+        if (!writers[i] && !t->data && (is_read[i] || t->is_input || t->is_output)) APPEND(pool, inputs, *count, t);
+    }
+    return inputs;
+}
+
 ModelTensor **model_outputs(Pool *pool, const Model *model, int *count) {
     const bool *read = find_read_tensors(pool, model);
     bool *ended = NEW(pool, bool, model->n_tensors);

@@ -76,6 +76,8 @@ snug_tensor complete_input(Pool *pool, const Model *model, const ModelTensor *in
 bool fits_declaration(const Shape *shape, const snug_tensor *declared);
 const char *declared_shape_text(Pool *pool, const snug_tensor *declared); /* of a known rank */
 
+ModelTensor **model_inputs(Pool *pool, const Model *model, int *count); /* in the order of the ports */
+
 /* The marked tensors or, if there are none, those that are written and never read; then the inputs of End ops. */
 ModelTensor **model_outputs(Pool *pool, const Model *model, int *count);
 
