@@ -1,3 +1,8 @@
 sources += files(
+  'blocks.c',
+  'compile.c',
+  'pipeline.c',
+  'profile.c',
+  'run.c',
   'graph.c',
 )

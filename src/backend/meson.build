@@ -1,2 +1,21 @@
 sources += files(
+  'choose.c',
+  'cpu.c',
+  'elementwise.c',
+  'execute.c',
+  'map_program.c',
+  'solvers/first_layer.c',
+  'solvers/gather.c',
+  'solvers/geometry.c',
+  'solvers/implicit_gemm.c',
+  'solvers/map.c',
+  'solvers/matmul.c',
+  'solvers/norm.c',
+  'solvers/panels.c',
+  'solvers/reduce.c',
+  'solvers/reference.c',
+  'solvers/window.c',
+  'solvers/winograd.c',
+  'walk.c',
 )
+subdir('kernels')

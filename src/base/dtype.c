@@ -23,21 +23,8 @@ const DtypeInfo dtypes[DTYPE_COUNT] = {
     [SNUG_U16] = {"u16", 16, false, 0, UINT16_MAX},
 };
 
-/* Codes are without the sign. One past `largest` is infinity or, in a format without one, NaN. */
-typedef struct {
-    int fraction_bits, bias;
-    uint32_t largest, nan;
-} NarrowFloat;
-
-static const NarrowFloat narrow_floats[DTYPE_COUNT] = {
-    [SNUG_F16] = {10, 15, 0x7bff, 0x7e00},
-    [SNUG_BF16] = {7, 127, 0x7f7f, 0x7fc0},
-    [SNUG_F8_E4M3] = {3, 7, 0x7e, 0x7f},
-    [SNUG_F8_E5M2] = {2, 15, 0x7b, 0x7e},
-};
-
 static double decode_narrow(Dtype dtype, uint64_t bits) {
-    NarrowFloat format = narrow_floats[dtype];
+    NarrowFloat format = narrow_float(dtype);
     uint32_t sign = 1U << (dtypes[dtype].bits - 1), code = bits & (sign - 1);
     int step = (int)max64(code >> format.fraction_bits, 1) - 1;
     double x = ldexp(code - (step << format.fraction_bits), step + 1 - format.bias - format.fraction_bits);
@@ -46,7 +33,7 @@ static double decode_narrow(Dtype dtype, uint64_t bits) {
 }
 
 static uint64_t encode_narrow(Dtype dtype, double x) {
-    NarrowFloat format = narrow_floats[dtype];
+    NarrowFloat format = narrow_float(dtype);
     uint64_t sign = signbit(x) ? 1U << (dtypes[dtype].bits - 1) : 0;
     if (isnan(x)) return format.nan;
     if (isinf(x)) return sign | (format.largest + 1);

@@ -19,7 +19,25 @@ extern const DtypeInfo dtypes[DTYPE_COUNT];
 static inline bool is_float(Dtype dtype) { return dtypes[dtype].is_float; }
 static inline bool is_rare(Dtype dtype) { return dtype >= SNUG_F64; } /* left to the reference solver */
 static inline Dtype wide_float(Dtype dtype) { return dtype == SNUG_F64 ? SNUG_F64 : SNUG_F32; } /* to compute in */
+/* Whether the vector kernels can hold it in a 32-bit lane. */
+static inline bool fits_lane(Dtype dtype) { return dtype != SNUG_S64 && dtypes[dtype].bits >= 8 && !is_rare(dtype); }
+
 static inline int64_t bytes_of(Dtype dtype, int64_t elements) { return ceil_div(elements * dtypes[dtype].bits, 8); }
+
+/* A float type below f32. Codes are without the sign; one past `largest` is infinity or, if there is none, NaN. */
+typedef struct {
+    int fraction_bits, bias;
+    uint32_t largest, nan;
+} NarrowFloat;
+
+static inline NarrowFloat narrow_float(Dtype dtype) {
+    switch (dtype) {
+    case SNUG_F16: return (NarrowFloat){10, 15, 0x7bff, 0x7e00};
+    case SNUG_BF16: return (NarrowFloat){7, 127, 0x7f7f, 0x7fc0};
+    case SNUG_F8_E4M3: return (NarrowFloat){3, 7, 0x7e, 0x7f};
+    default: return (NarrowFloat){2, 15, 0x7b, 0x7e};
+    }
+}
 
 /* One value of a known type: `f` for the float types, `i` for the others. */
 typedef union {

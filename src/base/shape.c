@@ -62,7 +62,7 @@ bool is_dense(const Shape *shape, const Shape *strides) {
     return true;
 }
 
-Shape memory_order(const Shape *shape, const Shape *strides) {
+Shape storage_order(const Shape *shape, const Shape *strides) {
     Shape order = identity_order(shape->rank);
     for (int i = 0; i < order.rank; i++) {
         for (int j = i + 1; j < order.rank && shape->dim[i] != 1; j++) {

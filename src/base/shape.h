@@ -27,7 +27,7 @@ const char *shape_text(Pool *pool, const Shape *shape); /* "1x3x224x224", or "sc
 bool is_dense(const Shape *shape, const Shape *strides);
 
 /* The axes from the largest stride to the smallest; those of extent 1 stay where they are. */
-Shape memory_order(const Shape *shape, const Shape *strides);
+Shape storage_order(const Shape *shape, const Shape *strides);
 
 /* The elements from the lowest address to the highest, gaps included. */
 int64_t span_of(const Shape *shape, const Shape *strides);

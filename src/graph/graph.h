@@ -49,6 +49,7 @@ typedef struct {
 
 typedef struct Node Node;
 typedef Node *Value;
+struct Job;
 
 typedef struct {
     double seconds;  /* on one thread, with the operands in its own cache */
@@ -63,8 +64,8 @@ typedef struct {
     Shape grain;
     Cost (*cost)(const Node *node, const Box *box);
     uint32_t overwrites; /* bit i: the result may be stored over input i, if that has the same shape and strides */
-    const struct Solver *solver;
-    const void *state; /* the solver's own */
+    bool (*run)(const struct Job *job); /* false if an index was out of range */
+    const void *state;                  /* the solver's own */
 } Offer;
 
 struct Node {
@@ -123,6 +124,7 @@ struct Node {
 typedef struct {
     snug_tensor tensor; /* complete, with strides */
     Value value;        /* of an input, NULL */
+    int64_t bytes;      /* from its first element to the end of its last */
 } Port;
 
 typedef struct {

@@ -72,6 +72,7 @@ typedef struct {
     Stage *stages;
     int n_stages;
     int64_t arena_bytes;
+    int threads; /* the most lanes in any phase */
 } Block;
 
 typedef struct {

@@ -77,8 +77,8 @@ static void take_in(Pool *pool, Fusion *f, int operand) {
 /* Vector code has 32-bit lanes and no coordinates; what needs more would slow down whatever it joined. */
 static bool is_vectorisable(const Node *node) {
     for (int at = 0; at < node->expr.count; at++)
-        if (node->expr.instrs[at].dtype == SNUG_S64 || node->expr.instrs[at].op == OP_INDEX) return false;
-    return node->dtype != SNUG_S64 && dtypes[node->dtype].bits >= 8;
+        if (!fits_lane(node->expr.instrs[at].dtype) || node->expr.instrs[at].op == OP_INDEX) return false;
+    return fits_lane(node->dtype);
 }
 
 static bool may_take_in(const Fusion *f, const Node *map, int operand) {

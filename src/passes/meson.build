@@ -1,4 +1,13 @@
 sources += files(
+  'alias.c',
+  'bands.c',
+  'buffers.c',
+  'chain.c',
+  'cover.c',
+  'inplace.c',
+  'plan.c',
+  'split.c',
+  'tasks.c',
   'copies.c',
   'first_fit.c',
   'fold.c',

@@ -28,6 +28,7 @@ void own_constants(Graph *g);
 typedef struct {
     snug_planner planner;
     int64_t arena_limit; /* 0 for none, or SNUG_SMALLEST */
+    int64_t memory_limit;
     bool no_chains;
     Machine machine;
 } PlanOptions;
@@ -35,6 +36,9 @@ typedef struct {
 /* Returns the fastest plan within the limit or, if there is none, the smallest. Reorders the graph and sets the strides
  * of values that live inside others; so a graph is planned once. */
 Plan *plan_memory(Graph *g, const PlanOptions *options);
+
+/* The largest arena that the limits leave room for beside the plan's persistent bytes. */
+int64_t arena_allowance(const PlanOptions *options, const Plan *plan);
 
 /* Replays the plan and fails unless every read finds the value it expects, whatever the order of the lanes. */
 void verify_plan(Pool *pool, const Plan *plan);

@@ -57,7 +57,7 @@ static Value with_inputs(Graph *g, const Node *node, Value a, Value b) {
 /* Scales in the layout that the weights have, which is cheaper than in the one they are viewed in. */
 static Value scaled_product(Graph *g, const Node *product, Value scale) {
     Value w = product->in[1];
-    Shape order = memory_order(&w->shape, &w->strides);
+    Shape order = storage_order(&w->shape, &w->strides);
     w = mul(g, transpose(g, w, order), transpose(g, scale, order));
     return with_inputs(g, product, product->in[0], transpose(g, w, inverse_order(&order)));
 }
@@ -124,24 +124,24 @@ static Value simplify_window(Graph *g, const Node *pool) {
     return i < 0 ? y : add(g, y, mul(g, x->in[1 - i], scalar_like(g, y, (double)inner_taps(pool))));
 }
 
-/* Solvers fold one run of axes that is evenly spaced in memory. A large image is also folded row by row first, which
- * a chain can do as the rows pass. */
+/* Solvers fold one axis, so neighbours are joined if their strides allow it. A large image is folded row by row first,
+ * which a chain can do as the rows pass. */
 static Value simplify_reduce(Graph *g, const Node *node) {
     enum { LARGE = 128 << 10 };
     Value x = node->in[0];
-    if (node->reduce.fold == FOLD_ARGMAX) return KEEP;
-    uint32_t run = 0;
-    for (int axis = x->shape.rank - 1, inner = 0; axis >= 0; axis--) {
-        if (!(node->reduce.axes >> axis & 1)) continue;
-        bool continues = x->strides.dim[axis] == x->strides.dim[inner] * x->shape.dim[inner];
-        if (run && (!continues || (axis <= 1 && node_bytes(x) >= LARGE))) {
-            x = reduce(g, node->reduce.fold, x, run);
-            run = 0;
+    uint32_t axes = node->reduce.axes;
+    if (node->reduce.fold == FOLD_ARGMAX || __builtin_popcount(axes) == 1) return KEEP;
+    for (int axis = x->shape.rank - 1; axis >= 0; axis--) {
+        for (int outer = axis - 1; axes >> axis & 1 && outer >= 0 && axes >> outer & 1; outer--) {
+            Shape joined = x->shape, strides;
+            joined.dim[axis] *= joined.dim[outer];
+            joined.dim[outer] = 1;
+            if (!restride(&x->shape, &x->strides, &joined, &strides) || (outer <= 1 && node_bytes(x) >= LARGE)) break;
+            x = reshape(g, x, joined);
         }
-        run |= 1U << axis;
-        inner = axis;
+        x = reduce(g, node->reduce.fold, x, axes & 1U << axis);
     }
-    return x == node->in[0] ? KEEP : reduce(g, node->reduce.fold, x, run);
+    return x;
 }
 
 /* The last concatenation that began with a value, and the parts that it was given. */

@@ -14,6 +14,7 @@ static Port port_like(Graph *g, const snug_tensor *tensor, Dtype dtype, const Sh
         span = checked_add(g->pool, span, checked_mul(g->pool, max64(shape->dim[axis] - 1, 0), stride));
     }
     checked_mul(g->pool, checked_add(g->pool, span, 1), dtypes[dtype].bits);
+    port.bytes = volume(shape) ? bytes_of(dtype, span + 1) : 0;
     return port;
 }
 
@@ -24,7 +25,7 @@ Value add_input(Graph *g, const snug_tensor *tensor) {
     port.tensor.constant = tensor->constant;
     APPEND(g->pool, g->inputs, g->n_inputs, port);
 
-    Shape strides = shape_from(shape.rank, port.tensor.strides), order = memory_order(&shape, &strides);
+    Shape strides = shape_from(shape.rank, port.tensor.strides), order = storage_order(&shape, &strides);
     Value x = add_node(g, (Node){PRIM_INPUT, tensor->dtype, permuted(&shape, &order), .port = g->n_inputs - 1,
                                  .name = port.tensor.name});
     if (!is_dense(&shape, &strides)) x->strides = permuted(&strides, &order);
@@ -32,7 +33,7 @@ Value add_input(Graph *g, const snug_tensor *tensor) {
 }
 
 static bool overlaps_itself(const Shape *shape, const Shape *strides) {
-    Shape order = memory_order(shape, strides);
+    Shape order = storage_order(shape, strides);
     int64_t span = 1;
     for (int i = order.rank - 1; i >= 0 && volume(shape); i--) {
         int64_t extent = shape->dim[order.dim[i]], stride = strides->dim[order.dim[i]];

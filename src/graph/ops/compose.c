@@ -127,7 +127,7 @@ Value literal(Graph *g, const ModelTensor *t) {
     Shape shape = shape_from(tensor->rank, tensor->shape), order = identity_order(shape.rank);
     if (tensor->strided) {
         Shape strides = shape_from(shape.rank, tensor->strides);
-        order = memory_order(&shape, &strides);
+        order = storage_order(&shape, &strides);
         shape = permuted(&shape, &order);
         strides = permuted(&strides, &order);
         if (!is_dense(&shape, &strides))

@@ -1,0 +1,58 @@
+/* The large blocks of memory: persistent bytes and arenas. */
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "api/program.h"
+#include "base/units.h"
+
+enum { HUGE_PAGE = 2 << 20 };
+
+static size_t mapped_bytes(size_t bytes) {
+    return bytes < HUGE_PAGE / 4 ? bytes : (size_t)round_up((int64_t)bytes, HUGE_PAGE);
+}
+
+/* Huge pages spare the TLB, map evenly onto the caches, and are quicker to touch for the first time. */
+static void *map_pages(void *context, size_t bytes, size_t alignment) {
+    (void)context, (void)alignment;
+    size_t size = mapped_bytes(bytes), slack = size < HUGE_PAGE ? 0 : HUGE_PAGE;
+    char *memory = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+    if (!slack) return memory;
+    size_t head = -(uintptr_t)memory % HUGE_PAGE;
+    if (head) munmap(memory, head);
+    munmap(memory + head + size, slack - head);
+    madvise(memory + head, size, MADV_HUGEPAGE);
+    return memory + head;
+}
+
+static void unmap_pages(void *context, void *memory, size_t bytes) {
+    (void)context;
+    munmap(memory, mapped_bytes(bytes));
+}
+
+typedef struct {
+    snug_allocator allocator;
+    void *memory;
+    size_t bytes;
+} Held;
+
+static void release(void *object) {
+    const Held *held = object;
+    if (held->memory) held->allocator.release(held->allocator.context, held->memory, held->bytes);
+}
+
+void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes) {
+    if (!allocator->allocate != !allocator->release)
+        fail(pool, SNUG_INVALID, "an allocator needs both of its functions");
+    if (!bytes) return NULL;
+    if (bytes / sysconf(_SC_PAGESIZE) > sysconf(_SC_PHYS_PAGES))
+        fail(pool, SNUG_NO_MEMORY, "the plan needs %s, more than the machine has", size_text(pool, bytes));
+    Held *held = NEW(pool, Held, 1);
+    *held = (Held){allocator->allocate ? *allocator : (snug_allocator){map_pages, unmap_pages}, .bytes = bytes};
+    pool_defer(pool, release, held);
+    held->memory = held->allocator.allocate(held->allocator.context, bytes, SNUG_ALIGNMENT);
+    if (!held->memory) fail(pool, SNUG_NO_MEMORY, "out of memory: %s wanted", size_text(pool, bytes));
+    if ((uintptr_t)held->memory % SNUG_ALIGNMENT)
+        fail(pool, SNUG_INVALID, "the allocator gave memory that is not aligned");
+    return held->memory;
+}

@@ -1,0 +1,76 @@
+/* Making a program, and what can be asked of it. */
+#include "api/program.h"
+
+static const char *own_text(Pool *pool, const char *text) { return text ? pool_printf(pool, "%s", text) : NULL; }
+
+/* A later snug_bind runs the constant block again, when the graph may be gone. */
+static void keep_literals(const Graph *g) {
+    EACH_NODE (node, g)
+        if (node->prim == PRIM_CONSTANT) node->data = pool_copy(g->pool, node->data, node_bytes(node), 1);
+}
+
+static snug_program *build(Pool *pool, Source source, const Model *model, const snug_options *options) {
+    snug_program *program = NEW(pool, snug_program, 1);
+    *program =
+        (snug_program){pool, *options, make_plan(pool, source, options), .arena_lock = NEW(pool, pthread_mutex_t, 1)};
+    program->options.solver = own_text(pool, options->solver);
+    program->options.isa = own_text(pool, options->isa);
+    pthread_mutex_init(program->arena_lock, NULL);
+    const Graph *g = program->plan->graph;
+    for (int i = 0; i < g->n_inputs; i++) program->has_constant_inputs |= g->inputs[i].tensor.constant;
+    if (options->plan_only) return program;
+
+    program->persistent = allocate_block(pool, &options->allocator, program->plan->persistent_bytes);
+    if (program->has_constant_inputs)
+        keep_literals(g);
+    else
+        bind_constants(pool, program, NULL, model);
+    if (!options->caller_arena)
+        program->arena = allocate_block(pool, &options->allocator, program->plan->main.arena_bytes);
+    return program;
+}
+
+snug_status compile_source(Source source, const Model *model, const snug_options *options, snug_program **program,
+                           snug_error *error) {
+    *program = NULL;
+    Pool *pool = pool_create(error);
+    if (!pool) return SNUG_NO_MEMORY;
+    if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
+    *program = build(pool, source, model, options ? options : &(snug_options){0});
+    return SNUG_OK;
+}
+
+snug_status snug_compile(const snug_graph *graph, const snug_options *options, snug_program **program,
+                         snug_error *error) {
+    if (program) *program = NULL;
+    if (!graph || !program)
+        return report(error, SNUG_INVALID, "snug_compile needs a graph and a place for the program");
+    return compile_source(model_source(graph), graph, options, program, error);
+}
+
+void snug_program_free(snug_program *program) {
+    if (program) pool_free(program->pool);
+}
+
+size_t snug_input_count(const snug_program *program) { return program->plan->graph->n_inputs; }
+size_t snug_output_count(const snug_program *program) { return program->plan->graph->n_outputs; }
+size_t snug_arena_bytes(const snug_program *program) { return program->plan->main.arena_bytes; }
+size_t snug_persistent_bytes(const snug_program *program) { return program->plan->persistent_bytes; }
+
+const snug_tensor *snug_input(const snug_program *program, size_t index) {
+    return index < snug_input_count(program) ? &program->plan->graph->inputs[index].tensor : NULL;
+}
+
+const snug_tensor *snug_output(const snug_program *program, size_t index) {
+    return index < snug_output_count(program) ? &program->plan->graph->outputs[index].tensor : NULL;
+}
+
+size_t snug_tensor_bytes(const snug_tensor *tensor) {
+    Shape shape = shape_from(tensor->rank, tensor->shape), strides = shape_from(tensor->rank, tensor->strides);
+    return bytes_of(tensor->dtype, tensor->strided ? span_of(&shape, &strides) : volume(&shape));
+}
+
+const snug_inplace_pair *snug_inplace_pairs(const snug_program *program, size_t *count) {
+    *count = program->plan->n_pairs;
+    return program->plan->pairs;
+}

@@ -1,0 +1,101 @@
+#include "api/pipeline.h"
+
+#include "backend/choose.h"
+#include "base/units.h"
+#include "passes/passes.h"
+
+static Graph *expand_model(Pool *pool, const void *model) { return expand(pool, model); }
+Source model_source(const Model *model) { return (Source){expand_model, model}; }
+
+static const struct {
+    const char *name;
+    void (*run)(Graph *g);
+    void (*choose)(Graph *g, const Preferences *preferences);
+} passes[] = {
+    {"expand", sweep},
+    {"fold", fold_constants},
+    {"layout", propagate_layouts},
+    {"simplify", simplify},
+    {"fuse", fuse},
+    {"copies", insert_copies},
+    {"solvers", .choose = choose_solvers},
+    {"constants", own_constants},
+    {"operands", .choose = choose_solvers}, /* for the copies that the last two added */
+};
+
+const char *pass_name(int index) { return index < COUNT(passes) ? passes[index].name : NULL; }
+
+static Graph *lower(Pool *pool, Source source, const Preferences *preferences, int count) {
+    Graph *g = source.make(pool, source.context);
+    for (int i = 0; i < count; i++) passes[i].run ? passes[i].run(g) : passes[i].choose(g, preferences);
+    return g;
+}
+
+static Preferences preferences_of(Pool *pool, const snug_options *options) {
+    if (options->arena_limit < SNUG_SMALLEST || options->memory_limit < 0)
+        fail(pool, SNUG_INVALID, "a memory limit is negative");
+    if ((unsigned)options->planner > SNUG_PLANNER_NONE)
+        fail(pool, SNUG_INVALID, "there is no planner %d", (int)options->planner);
+    return (Preferences){detect_cpu(pool, options->isa, options->threads), options->solver, options->exact};
+}
+
+Graph *lower_until(Pool *pool, Source source, const snug_options *options, const char *last_pass) {
+    Preferences preferences = preferences_of(pool, options);
+    const char *known = passes[0].name;
+    for (int i = 0; i < COUNT(passes); i++) {
+        if (!strcmp(passes[i].name, last_pass)) return lower(pool, source, &preferences, i + 1);
+        if (i) known = pool_printf(pool, "%s, %s", known, passes[i].name);
+    }
+    fail(pool, SNUG_INVALID, "there is no pass '%s'; the passes are %s", last_pass, known);
+}
+
+typedef struct {
+    Pool *pool;
+    const Plan *plan;
+    int64_t excess; /* over the limits, in bytes */
+    double seconds;
+} Candidate;
+
+static Candidate make_candidate(Pool *parent, Source source, const Preferences *preferences,
+                                const PlanOptions *options) {
+    Candidate c = {pool_child(parent)};
+    c.plan = plan_memory(lower(c.pool, source, preferences, COUNT(passes)), options);
+    c.excess = max64(c.plan->main.arena_bytes - arena_allowance(options, c.plan), 0);
+    for (int i = 0; i < c.plan->main.n_stages; i++) c.seconds += c.plan->main.stages[i].seconds;
+    return c;
+}
+
+static bool is_better(const Candidate *a, const Candidate *b, const PlanOptions *options) {
+    if (a->excess != b->excess) return a->excess < b->excess;
+    int64_t saved = b->plan->main.arena_bytes - a->plan->main.arena_bytes;
+    return options->arena_limit == SNUG_SMALLEST && saved ? saved > 0 : a->seconds < b->seconds;
+}
+
+static _Noreturn void fail_over_limit(Pool *pool, const snug_options *options, const Plan *least) {
+    int64_t arena = least->main.arena_bytes;
+    bool of_arena = options->arena_limit > 0 && arena > options->arena_limit;
+    int64_t needed = of_arena ? arena : arena + least->persistent_bytes;
+    fail(pool, SNUG_OVER_LIMIT, "no plan fits the %s limit of %s; the least that would is %lld bytes (%s)",
+         of_arena ? "arena" : "memory", size_text(pool, of_arena ? options->arena_limit : options->memory_limit),
+         (long long)needed, size_text(pool, needed));
+}
+
+/* Where chains alone cannot meet a limit, memory gets a rising price in the choice of solvers. */
+const Plan *make_plan(Pool *pool, Source source, const snug_options *options) {
+    static const double seconds_per_byte[] = {1e-10, 1e-9, 1e-8, 1};
+    Preferences preferences = preferences_of(pool, options);
+    PlanOptions limits = {options->planner, options->arena_limit, options->memory_limit, options->no_chains,
+                          preferences.cpu->machine};
+    Candidate best = make_candidate(pool, source, &preferences, &limits);
+    for (int i = 0; i < COUNT(seconds_per_byte) && (best.excess || options->arena_limit == SNUG_SMALLEST); i++) {
+        preferences.scratch_price = seconds_per_byte[i];
+        preferences.weight_price = options->memory_limit ? seconds_per_byte[i] : 0;
+        Candidate next = make_candidate(pool, source, &preferences, &limits);
+        bool better = is_better(&next, &best, &limits);
+        pool_free(better ? best.pool : next.pool);
+        if (better) best = next;
+    }
+    if (best.excess) fail_over_limit(pool, options, best.plan);
+    verify_plan(pool, best.plan);
+    return best.plan;
+}

@@ -1,0 +1,21 @@
+/* From the user's graph to a verified plan. */
+#pragma once
+
+#include "graph/model.h"
+#include "graph/plan.h"
+
+/* Makes the primitives to compile. Meeting a limit may take several tries, each from a fresh graph. */
+typedef struct {
+    Graph *(*make)(Pool *pool, const void *context);
+    const void *context;
+} Source;
+
+Source model_source(const Model *model);
+
+/* The names of the stages before memory is planned, from 0 until NULL. */
+const char *pass_name(int index);
+
+/* The graph as it is after the named pass. */
+Graph *lower_until(Pool *pool, Source source, const snug_options *options, const char *last_pass);
+
+const Plan *make_plan(Pool *pool, Source source, const snug_options *options);

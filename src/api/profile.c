@@ -1,0 +1,68 @@
+/* Each step's time beside the least that it could take. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "api/program.h"
+#include "backend/cpu.h"
+#include "base/units.h"
+
+static int rising(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+/* The multiply-adds of the direct formula. */
+static double products_of(const Node *step) {
+    double results = (double)volume(&step->shape);
+    if (step->prim == PRIM_MATMUL) return results * (double)last_extent(step->in[0]);
+    if (step->prim != PRIM_CONV) return 0;
+    double products = 1 / (double)step->conv.groups;
+    for (int i = 0; i < step->shape.rank - 2; i++) products *= (double)step->conv.taps[i].size;
+    switch (step->conv.direction) {
+    case CONV_FORWARD: return products * results * (double)last_extent(step->in[0]);
+    case CONV_BACKWARD_DATA: return products * (double)volume(&step->in[0]->shape) * (double)last_extent(step);
+    default: return results * (double)volume(&step->in[1]->shape) / (double)last_extent(step->in[1]);
+    }
+}
+
+static double winograd_share(const Node *step) {
+    double share = 1;
+    for (int i = (int)max64(step->shape.rank - 4, 0);
+         step->prim == PRIM_CONV && step->conv.groups == 1 && i < step->shape.rank - 2; i++) {
+        Taps taps = step->conv.taps[i];
+        if (taps.size == 3 && taps.stride == 1 && taps.dilation == 1) share *= 6.0 / (4 * 3);
+    }
+    return share;
+}
+
+static StepProfile profile_of(const Cpu *cpu, const Node *step, double seconds) {
+    double weights = 0, products = products_of(step), threads = cpu->machine.threads;
+    for (int i = 0; i < step->n_in; i++) {
+        const Node *x = step->in[i]->prim == PRIM_PACK ? step->in[i]->in[0] : step->in[i];
+        if (x->constant && step->prim != PRIM_GATHER) weights += (double)node_bytes(viewed(x));
+    }
+    double arithmetic = CYCLE * products * winograd_share(step) / (2 * cpu->kernels->lanes);
+    return (StepProfile){seconds, fmax(arithmetic, weights / cpu->machine.memory_bandwidth) / threads, 2 * products};
+}
+
+snug_status profile_program(const snug_program *program, const void *const *inputs, void *const *outputs,
+                            StepProfile *by_node_id, snug_error *error) {
+    enum { FEWEST_RUNS = 3, MOST_RUNS = 101 };
+    Pool *pool = pool_create(error);
+    if (!pool) return SNUG_NO_MEMORY;
+    if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
+    const Graph *g = program->plan->graph;
+    const Cpu *cpu = detect_cpu(pool, program->options.isa, program->options.threads);
+    double *runs[MOST_RUNS], samples[MOST_RUNS], deadline = seconds_now() + 1;
+    int count = 0;
+    snug_status status = SNUG_OK;
+    for (; !status && count < MOST_RUNS && (count < FEWEST_RUNS || seconds_now() < deadline); count++)
+        status = execute_timed(program, inputs, outputs, NULL, runs[count] = NEW(pool, double, g->n_nodes), error);
+    EACH_NODE (node, g) {
+        if (!is_step(node) || node->constant) continue;
+        for (int i = 0; i < count; i++) samples[i] = runs[i][node->id];
+        qsort(samples, count, sizeof *samples, rising);
+        by_node_id[node->id] = profile_of(cpu, node, samples[count / 2]);
+    }
+    pool_free(pool);
+    return status;
+}

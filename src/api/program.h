@@ -1,0 +1,41 @@
+/* What the tool and the rest of the API know of a program beyond snug.h. */
+#pragma once
+
+#include <pthread.h>
+
+#include "api/pipeline.h"
+
+struct snug_program {
+    Pool *pool;
+    snug_options options;
+    const Plan *plan;
+    char *persistent, *arena;
+    bool has_constant_inputs, is_bound;
+    pthread_mutex_t *arena_lock;
+};
+
+static inline const Plan *program_plan(const snug_program *program) { return program->plan; }
+
+/* snug_compile for any source of primitives. Pages of the model's files, if one is given, go as they are packed. */
+snug_status compile_source(Source source, const Model *model, const snug_options *options, snug_program **program,
+                           snug_error *error);
+
+/* Memory from the program's allocator, until `pool` is freed. NULL for 0 bytes. */
+void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes);
+
+/* Runs the constant block. */
+void bind_constants(Pool *pool, snug_program *program, const void *const *inputs, const Model *model);
+
+/* snug_execute, adding each step's time to `seconds`, by node id, if that is not NULL. */
+snug_status execute_timed(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
+                          double *seconds, snug_error *error);
+
+typedef struct {
+    double seconds, floor_seconds, flops;
+} StepProfile;
+
+/* Times runs for about a second, and fills in the median for each step. The floor is the longer of two times: that of
+ * its arithmetic at the peak rate, with Winograd's 4x4 tile where one fits, and that of reading its weights from
+ * memory. */
+snug_status profile_program(const snug_program *program, const void *const *inputs, void *const *outputs,
+                            StepProfile *by_node_id, snug_error *error);

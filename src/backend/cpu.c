@@ -1,0 +1,52 @@
+#include "backend/cpu.h"
+
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+#include <unistd.h>
+
+extern const Kernels kernels_avx512, kernels_avx2, kernels_baseline;
+
+static const Kernels *best_kernels(Pool *pool, const char *cap) {
+    static const char *const levels[] = {"baseline", "avx2", "avx512"};
+    int level = COUNT(levels) - 1;
+    while (cap && *cap && strcasecmp(cap, levels[level]) != 0)
+        if (--level < 0) fail(pool, SNUG_INVALID, "instruction set '%s' is not avx512, avx2 or baseline", cap);
+#ifdef __x86_64__
+    if (level >= 2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl"))
+        return &kernels_avx512;
+    if (level >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &kernels_avx2;
+#endif
+    return &kernels_baseline;
+}
+
+/* Threads beyond a container's CPU quota would spin its time away. */
+static int usable_threads(void) {
+    int threads = omp_get_max_threads();
+    char line[64], *rest = line;
+    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
+    if (!file) return threads;
+    int64_t quota = fgets(line, sizeof line, file) ? strtoll(line, &rest, 10) : 0;
+    int64_t period = quota > 0 ? strtoll(rest, NULL, 10) : 0;
+    fclose(file);
+    return period > 0 ? (int)clamp64(quota / period, 1, threads) : threads;
+}
+
+const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
+    enum { MAX_THREADS = 1024 };
+    if (threads < 0 || threads > MAX_THREADS) fail(pool, SNUG_INVALID, "threads must be from 1 to %d", MAX_THREADS);
+    Cpu *cpu = NEW(pool, Cpu, 1);
+    cpu->kernels = best_kernels(pool, isa ? isa : getenv("SNUG_ISA"));
+    cpu->machine = (Machine){
+        .threads = threads ? threads : usable_threads(),
+        .private_cache = clamp64(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20),
+        .shared_cache = clamp64(sysconf(_SC_LEVEL3_CACHE_SIZE), 8 << 20, 32 << 20),
+        .shared_bandwidth = 80e9,
+        .memory_bandwidth = 20e9,
+        .barrier_seconds = 0.4e-6,
+        .fork_seconds = 2e-6,
+    };
+    return cpu;
+}

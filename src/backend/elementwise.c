@@ -1,0 +1,122 @@
+#include "backend/elementwise.h"
+
+#include <math.h>
+
+#include "backend/walk.h"
+
+static const char *unsupported(const Node *node) {
+    for (int at = 0; at < node->expr.count; at++) {
+        Instr instr = node->expr.instrs[at];
+        if (!fits_lane(instr.dtype)) return "has a type that no vector kernel holds";
+        if (instr.op == OP_INDEX || (instr.op == OP_POW && !is_float(instr.dtype))) return "has no vector form";
+    }
+    return NULL;
+}
+
+/* Whether the instruction, applied to what is done so far, fits a Finish; if so, adds it. */
+static bool absorb(const Node *node, const Instr *instr, int other, const int *uses, Epilogue *e) {
+    const Instr *operand = &node->expr.instrs[other];
+    bool bounded_above = e->hi < INFINITY, bounded = bounded_above || e->lo > -INFINITY;
+    if (operand->op == OP_CONSTANT && !isnan(operand->imm.f)) {
+        if (instr->op == OP_MAX && !bounded_above) return e->lo = fmaxf(e->lo, (float)operand->imm.f), true;
+        if (instr->op == OP_MIN) return e->hi = fminf(e->hi, (float)operand->imm.f), true;
+    }
+    if (instr->op != OP_ADD || operand->op != OP_LOAD || uses[other] > 1 || bounded) return false;
+    const Node *x = node->in[operand->imm.i];
+    int *role = volume(&x->shape) == last_extent(x) && e->bias < 0 ? &e->bias : &e->addend;
+    if (*role >= 0 || last_extent(x) != last_extent(node) || !has_dense_rows(x)) return false;
+    *role = (int)operand->imm.i;
+    return true;
+}
+
+/* Follows the result through the instructions that a Finish can do, and returns the last of them. */
+static int absorb_all(const Node *node, int done, const int *uses, Epilogue *e) {
+    for (int at = done + 1; at < node->expr.count && uses[done] == 1; at++) {
+        const Instr *instr = &node->expr.instrs[at];
+        if (arity(instr->op) != 2 || (instr->arg[0] != done && instr->arg[1] != done)) continue;
+        if (instr->dtype != SNUG_F32 || !absorb(node, instr, instr->arg[instr->arg[0] == done], uses, e)) break;
+        done = at;
+    }
+    return done;
+}
+
+const char *plan_epilogue(const Problem *problem, bool in_registers, Epilogue *e) {
+    const Node *node = problem->node;
+    *e = (Epilogue){problem->cpu->kernels, .bias = -1, .addend = -1, .lo = -INFINITY, .hi = INFINITY};
+    if (!node->expr.count || unsupported(node)) return unsupported(node);
+    int uses[MAX_INSTRS] = {0}, done = -1;
+    for (int at = 0; at < node->expr.count; at++) {
+        const Instr *instr = &node->expr.instrs[at];
+        for (int i = 0; i < arity(instr->op); i++) uses[instr->arg[i]]++;
+        if (instr->op == OP_RESULT) done = at;
+    }
+    if (in_registers) done = absorb_all(node, done, uses, e);
+    if (done < node->expr.count - 1) e->tail = compile_map(problem, done, uses, &e->cycles);
+    return NULL;
+}
+
+Finish finish_at(const Epilogue *e, const Job *job, const Shape *at, int axis) {
+    Finish finish = {.lo = e->lo, .hi = e->hi};
+    if (e->bias >= 0) finish.bias = floats_at(&job->in[e->bias], job->in[e->bias].offset + at->dim[at->rank - 1]);
+    if (e->addend >= 0) {
+        const Tensor *addend = &job->in[e->addend];
+        finish.addend = floats_at(addend, offset_at(addend, at));
+        finish.addend_stride = addend->strides[axis];
+    }
+    return finish;
+}
+
+void *take_registers(const Epilogue *e, Workspace *workspace) {
+    const MapProgram *p = e->tail;
+    return TAKE(workspace, float, p ? p->n_registers * p->register_lanes + p->n_slots * e->kernels->lanes : 0);
+}
+
+double tail_seconds(const Epilogue *e, const Box *box) {
+    enum { CALL = 200 };
+    return e->tail ? CYCLE * (CALL + e->cycles * (double)ceil_div(box_volume(box), e->kernels->lanes)) : 0;
+}
+
+/* The axis that is longer than 1 and has the least stride above 0 in `t`, or -1. */
+static int innermost(const Box *box, const Tensor *t) {
+    int best = -1;
+    for (int axis = 0; axis < box->rank; axis++)
+        if (length(box->axis[axis]) > 1 && t->strides[axis] > 0 && (best < 0 || t->strides[axis] < t->strides[best]))
+            best = axis;
+    return best;
+}
+
+/* Columns follow the result's memory. Rows follow that of an operand that lies the other way, if there is one. */
+static int row_axis(const Box *rest, int columns, const Tensor *tensors, int count) {
+    for (int i = 0; i < count && columns >= 0; i++) {
+        int axis = tensors[i].strides[columns] > 1 ? innermost(rest, &tensors[i]) : -1;
+        if (axis >= 0 && tensors[i].strides[axis] == 1) return axis;
+    }
+    return innermost(rest, &tensors[count - 1]);
+}
+
+static bool is_plain_copy(const Node *node) {
+    return node->expr.count == 1 && node->expr.instrs[0].op == OP_LOAD && dtypes[node->dtype].bits == 32;
+}
+
+void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers) {
+    if (!e->tail) return;
+    int first = job->node->n_core, count = job->node->n_in + 1 - first;
+    const Tensor *tensors = job->in + first;
+    Box rest = *box;
+    int across = innermost(&rest, job->out);
+    int64_t columns = across < 0 ? 1 : take_line(&rest, across, tensors, count);
+    int down = row_axis(&rest, across, tensors, count);
+    int64_t rows = down < 0 ? 1 : take_line(&rest, down, tensors, count);
+    Matrix matrices[MAX_OPERANDS + 1], *out = &matrices[job->node->n_in];
+    Shape at = box_start(box);
+    do {
+        for (const Tensor *t = tensors; t < tensors + count; t++)
+            matrices[t - job->in] =
+                (Matrix){(char *)t->data + offset_at(t, &at) * (dtypes[t->dtype].bits / 8),
+                         down < 0 ? 0 : t->strides[down], across < 0 ? 1 : t->strides[across], t->dtype};
+        if (is_plain_copy(job->node))
+            e->kernels->copy(out, matrices, rows, columns);
+        else
+            e->kernels->map(e->tail, matrices, out, rows, columns, registers);
+    } while (next_index(&rest, &at));
+}

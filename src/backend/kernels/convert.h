@@ -1,0 +1,57 @@
+/* Narrow types on vectors. A lane holds a float as f32, and an integer or boolean as s32. */
+#pragma once
+
+#include "backend/kernels/simd.h"
+
+typedef uint8_t vu8 __attribute__((vector_size(LANES)));
+typedef uint16_t vu16 __attribute__((vector_size(2 * LANES)));
+
+INLINE vu32 blend_bits(vi32 mask, vu32 yes, vu32 no) { return (vu32)blend(mask, (vf32)yes, (vf32)no); }
+
+INLINE float power_of_two(int exponent) { return __builtin_ldexpf(1, exponent); }
+
+INLINE vf32 decode_float(NarrowFloat format, int bits, vu32 x) {
+    vu32 code = x & ((1U << (bits - 1)) - 1), zero = {0};
+    vf32 normal = (vf32)((code << (23 - format.fraction_bits)) + ((127U - format.bias) << 23));
+    vf32 subnormal = __builtin_convertvector((vi32)code, vf32) * power_of_two(1 - format.bias - format.fraction_bits);
+    vf32 magnitude = blend(code >> format.fraction_bits == zero, subnormal, normal);
+    vi32 infinite = (code == format.largest + 1) & (code != format.nan);
+    magnitude = blend(code > format.largest, blend(infinite, splat(INFINITY), splat(NAN)), magnitude);
+    return with_sign(magnitude, (vf32)(x << (32 - bits)));
+}
+
+INLINE vu32 round_off(vu32 x, int dropped) { return (x + ((1U << (dropped - 1)) - 1) + (x >> dropped & 1)) >> dropped; }
+
+INLINE vu32 encode_float(NarrowFloat format, int bits, vf32 x) {
+    vf32 magnitude = vabs(x);
+    vu32 code = round_off((vu32)magnitude - ((127U - format.bias) << 23), 23 - format.fraction_bits), zero = {0};
+    /* Adding a number whose last place is the smallest subnormal leaves the code in the low bits. */
+    vf32 unit = splat(power_of_two(24 - format.bias - format.fraction_bits));
+    code = blend_bits(magnitude < power_of_two(1 - format.bias), (vu32)(magnitude + unit) - (vu32)unit, code);
+    code = blend_bits(code > format.largest, zero + format.largest + 1, code);
+    return blend_bits(is_nan(x), zero + format.nan, code | (vu32)x >> 31 << (bits - 1));
+}
+
+/* From the bits in memory to a lane. */
+INLINE vf32 decode(Dtype dtype, vu32 x) {
+    switch (dtype) {
+    case SNUG_BF16: return (vf32)(x << 16);
+    case SNUG_F16: return decode_float(narrow_float(dtype), 16, x);
+    case SNUG_F8_E4M3:
+    case SNUG_F8_E5M2: return decode_float(narrow_float(dtype), 8, x);
+    case SNUG_S8: return (vf32)((vi32)(x << 24) >> 24);
+    case SNUG_U8: return (vf32)(x & 255);
+    case SNUG_BOOLEAN: return (vf32)(-(x != 0));
+    default: return (vf32)x;
+    }
+}
+
+INLINE vu32 encode(Dtype dtype, vf32 x) {
+    switch (dtype) {
+    case SNUG_BF16: return blend_bits(is_nan(x), (vu32){0} + narrow_float(dtype).nan, round_off((vu32)x, 16));
+    case SNUG_F16: return encode_float(narrow_float(dtype), 16, x);
+    case SNUG_F8_E4M3:
+    case SNUG_F8_E5M2: return encode_float(narrow_float(dtype), 8, x);
+    default: return (vu32)x;
+    }
+}

@@ -1,0 +1,124 @@
+/* Moves matrices between layouts, and between their own type and 32-bit lanes. */
+#include "backend/kernels/convert.h"
+
+/* Interleaving the two halves log2(LANES) times transposes a square. */
+INLINE void transpose_square(vf32 *square) {
+    vi32 low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        vf32 next[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) next[i] =
+            shuffle(square[i / 2], square[i / 2 + LANES / 2], low + i % 2 * (LANES / 2));
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
+
+/* Reads `columns` lines of `rows` elements and writes `rows` lines of `columns`. */
+INLINE void transpose_block(float *to, int64_t to_stride, const float *from, int64_t from_stride, int rows,
+                            int columns) {
+    vf32 square[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) square[i] = i < columns ? load_some(from + i * from_stride, rows) : splat(0);
+    transpose_square(square);
+    UNROLL for (int i = 0; i < LANES; i++) if (i < rows) store_some(to + i * to_stride, columns, square[i]);
+}
+
+static void transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t rows,
+                      int64_t columns) {
+    enum { STRIP = 4 * LANES }; /* of columns, so that few lines are read at a time */
+    for (int64_t strip = 0; strip < columns; strip += STRIP) {
+        for (int64_t row = 0; row < rows; row += LANES) {
+            for (int64_t column = strip; column < min64(strip + STRIP, columns); column += LANES) {
+                float *corner = to + row * to_stride + column;
+                const float *source = from + column * from_stride + row;
+                int height = (int)min64(rows - row, LANES), width = (int)min64(columns - column, LANES);
+                if (height == LANES && width == LANES)
+                    transpose_block(corner, to_stride, source, from_stride, LANES, LANES);
+                else
+                    transpose_block(corner, to_stride, source, from_stride, height, width);
+            }
+        }
+    }
+}
+
+/* A line of `channels` elements for each of a vector of pixels, as the first layer of a network wants its planes. */
+INLINE void interleave(float *to, const float *from, int64_t plane_stride, int channels, int count) {
+    vf32 planes[3];
+    UNROLL for (int c = 0; c < channels; c++) planes[c] = load_some(from + c * plane_stride, count);
+    UNROLL for (int j = 0; j < channels; j++) {
+        vi32 element = lane_numbers() + j * LANES, pixel = element / channels, channel = element % channels;
+        vf32 x = shuffle(planes[0], planes[1], pixel + (channel & 1) * LANES);
+        if (channels > 2)
+            x = shuffle(x, planes[2], (vi32)blend(channel == 2, (vf32)(pixel + LANES), (vf32)lane_numbers()));
+        if (count * channels > j * LANES)
+            store_some(to + j * LANES, (int)min64(count * channels - j * LANES, LANES), x);
+    }
+}
+
+static void copy_line(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t length) {
+    if (to_stride == 1 && from_stride == 1)
+        EACH_VECTOR(at, count, length, store_some(to + at, count, load_some(from + at, count)));
+    else
+        for (int64_t at = 0; at < length; at++) memcpy(to + at * to_stride, from + at * from_stride, sizeof *to);
+}
+
+void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    float *out = to->data;
+    const float *in = from->data;
+    bool transposes = to->column_stride == 1 && from->row_stride == 1 && from->column_stride != 1 && rows > 1;
+    if (transposes && columns == 3 && to->row_stride == 3)
+        EACH_VECTOR(at, count, rows, interleave(out + 3 * at, in + at, from->column_stride, 3, count));
+    else if (transposes)
+        transpose(out, to->row_stride, in, from->column_stride, rows, columns);
+    else if (to->row_stride == 1 && to->column_stride != 1 && from->column_stride == 1 && rows > 1)
+        transpose(out, to->column_stride, in, from->row_stride, columns, rows);
+    else
+        for (int64_t row = 0; row < rows; row++)
+            copy_line(out + row * to->row_stride, to->column_stride, in + row * from->row_stride, from->column_stride,
+                      columns);
+}
+
+INLINE vu32 load_narrow(const char *p, int64_t stride, int size, int count) {
+    vu8 bytes = {0};
+    vu16 halves = {0};
+    void *gathered = size == 1 ? (void *)&bytes : (void *)&halves;
+    if (stride == 1) memcpy(gathered, p, count * size);
+    for (int i = 0; stride != 1 && i < count; i++) memcpy((char *)gathered + i * size, p + i * stride * size, size);
+    return __builtin_convertvector(size == 1 ? __builtin_convertvector(bytes, vu16) : halves, vu32);
+}
+
+INLINE void store_narrow(char *p, int64_t stride, int size, int count, vu32 bits) {
+    vu16 halves = __builtin_convertvector(bits, vu16);
+    vu8 bytes = __builtin_convertvector(halves, vu8);
+    const void *packed = size == 1 ? (void *)&bytes : (void *)&halves;
+    if (stride == 1) memcpy(p, packed, count * size);
+    for (int i = 0; stride != 1 && i < count; i++) memcpy(p + i * stride * size, (const char *)packed + i * size, size);
+}
+
+INLINE void convert_as(Dtype dtype, int size, const Matrix *narrow, const Matrix *wide, int64_t rows, int64_t columns,
+                       bool storing) {
+    int64_t stride = narrow->column_stride;
+    for (int64_t row = 0; row < rows; row++) {
+        char *own = (char *)narrow->data + row * narrow->row_stride * size;
+        float *lanes = (float *)wide->data + row * wide->row_stride;
+        if (storing)
+            EACH_VECTOR(at, count, columns,
+                        store_narrow(own + at * stride * size, stride, size, count, encode(dtype, load(lanes + at))));
+        else
+            EACH_VECTOR(at, count, columns,
+                        store(lanes + at, decode(dtype, load_narrow(own + at * stride * size, stride, size, count))));
+    }
+}
+
+/* The wide side is a register of the interpreter, whose rows are padded to whole vectors. */
+void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing) {
+    const Matrix *narrow = storing ? to : from, *wide = storing ? from : to;
+    switch (narrow->dtype) {
+    case SNUG_F16: convert_as(SNUG_F16, 2, narrow, wide, rows, columns, storing); break;
+    case SNUG_BF16: convert_as(SNUG_BF16, 2, narrow, wide, rows, columns, storing); break;
+    case SNUG_F8_E4M3: convert_as(SNUG_F8_E4M3, 1, narrow, wide, rows, columns, storing); break;
+    case SNUG_F8_E5M2: convert_as(SNUG_F8_E5M2, 1, narrow, wide, rows, columns, storing); break;
+    case SNUG_S8: convert_as(SNUG_S8, 1, narrow, wide, rows, columns, storing); break;
+    case SNUG_U8: convert_as(SNUG_U8, 1, narrow, wide, rows, columns, storing); break;
+    case SNUG_BOOLEAN: convert_as(SNUG_BOOLEAN, 1, narrow, wide, rows, columns, storing); break;
+    default: KERNEL(copy)(to, from, rows, columns);
+    }
+}

@@ -1,0 +1,77 @@
+/* Elementary functions on vectors. The polynomials are minimax fits, good to a few units in the last place. */
+#pragma once
+
+#include "backend/kernels/simd.h"
+
+#define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, COUNT(((const float[]){__VA_ARGS__})))
+
+INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
+    vf32 sum = splat(coefficients[count - 1]);
+    UNROLL for (int i = count - 2; i >= 0; i--) sum = sum * x + coefficients[i];
+    return sum;
+}
+
+/* For |x| < 2^22. Cheaper than vround where that is two instructions or a call. */
+INLINE vf32 nearest_whole(vf32 x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+INLINE vf32 vexp2(vf32 x) {
+    x = vclamp(x, -160, 130);
+    vf32 n = nearest_whole(x);
+    return vscale(POLYNOMIAL(x - n, 1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f), n);
+}
+
+/* Returns p and n such that e^x = (1 + p) * 2^n. ln 2 is split so that its product with n is exact. */
+INLINE vf32 reduce_exp(vf32 x, vf32 *n) {
+    x = vclamp(x, -110, 90);
+    *n = nearest_whole(x * (float)M_LOG2E);
+    vf32 r = x - *n * 0.693359375f + *n * 2.12194440e-4f;
+    return r + r * r * POLYNOMIAL(r, 0.5f, 0.166665435f, 0.0416662805f, 0.00836658571f, 0.00139464508f);
+}
+
+INLINE vf32 vexp(vf32 x) {
+    vf32 n, p = reduce_exp(x, &n);
+    return vscale(1 + p, n);
+}
+
+INLINE vf32 vexpm1(vf32 x) {
+    vf32 n, p = reduce_exp(x, &n);
+    return blend(n == 0, p, vscale(1 + p, n) - 1);
+}
+
+INLINE vf32 vlog(vf32 x) {
+    vi32 subnormal = x < 0x1p-126f;
+    vu32 bits = (vu32)blend(subnormal, x * 0x1p24f, x);
+    vi32 exponent = (vi32)(bits - 0x3f3504f3) >> 23; /* leaves a mantissa between 1/sqrt 2 and sqrt 2 */
+    vf32 mantissa = (vf32)(bits - ((vu32)exponent << 23)), s = (mantissa - 1) / (mantissa + 1);
+    vf32 y = s * POLYNOMIAL(s * s, 2, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9) +
+             __builtin_convertvector(exponent - (subnormal & 24), vf32) * (float)M_LN2;
+    y = blend(x < INFINITY, y, x);
+    return blend(x == 0, splat(-INFINITY), blend(x < 0, splat(NAN), y));
+}
+
+/* The quotient undoes the rounding of 1 + x. */
+INLINE vf32 vlog1p(vf32 x) {
+    vf32 u = 1 + x;
+    return blend((u == 1) | (u == INFINITY), x, vlog(u) * (x / (u - 1)));
+}
+
+INLINE vf32 vtanh(vf32 x) {
+    vf32 e = vexpm1(2 * at_most(vabs(x), splat(10)));
+    return with_sign(e / (e + 2), x);
+}
+
+INLINE vf32 one_plus_exp_minus(vf32 x) { return 1 + vexp2(x * (float)-M_LOG2E); }
+
+/* The chance that a standard normal variable exceeds x >= 0, within 2e-6 near 0 and 1e-5 of itself up to 6. */
+INLINE vf32 normal_tail(vf32 x) {
+    return vexp2(x * POLYNOMIAL(at_most(x, splat(14.5f)), -1.1511538f, -0.458855271f, -0.0533508658f, 0.00803797971f,
+                                -0.000729928608f, 1.19585566e-05f, 5.25770429e-06f, -5.44347472e-07f, 1.74560171e-08f) -
+                 1);
+}
+
+INLINE vf32 vgelu(vf32 x) { return x * vabs(blend((vi32)x >> 31, splat(0), splat(1)) - normal_tail(vabs(x))); }
+
+INLINE vf32 verf(vf32 x) {
+    vf32 small = x * POLYNOMIAL(x * x, 1.12837911f, -0.376125157f, 0.11281053f, -0.0266497061f, 0.0045161196f);
+    return blend(vabs(x) < 0.6f, small, with_sign(1 - 2 * normal_tail(vabs(x) * (float)M_SQRT2), x));
+}

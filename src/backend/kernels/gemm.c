@@ -1,0 +1,85 @@
+/* The one microkernel behind matmul, implicit GEMM and Winograd. */
+#include "backend/kernels/simd.h"
+
+/* A tile's sums, a row of b and one element of a fit the registers; more than 8 row pointers would not. */
+enum { MAX_ROWS = 8, CACHE_LINE = 64 };
+#define TILE_ROWS(vectors) ((REGISTERS - 1) / (vectors)-1 < MAX_ROWS ? (REGISTERS - 1) / (vectors)-1 : MAX_ROWS)
+
+const int KERNEL(tile_rows)[PANEL_VECTORS + 1] = {
+    0,
+    TILE_ROWS(1),
+    TILE_ROWS(2),
+#if PANEL_VECTORS > 2
+    TILE_ROWS(3),
+    TILE_ROWS(4),
+#endif
+};
+
+/* Walks through the upcoming memory, a little with each step of the depth. */
+typedef struct {
+    uintptr_t at, step;
+} Prefetcher;
+
+INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetcher *prefetcher) {
+    vf32 sums[MAX_ROWS * PANEL_VECTORS];
+    UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = splat(0);
+    const float *b = g->b;
+    uintptr_t upcoming = prefetcher->at;
+    for (int64_t tap = 0; tap < g->taps; tap++) {
+        const float *a[MAX_ROWS];
+        if (g->rows)
+            UNROLL for (int i = 0; i < rows; i++) a[i] = g->rows[tap * g->a_tap + row + i] + g->a_row;
+        else
+            UNROLL for (int i = 0; i < rows; i++) a[i] = g->a + tap * g->a_tap + (row + i) * g->a_row;
+        for (int64_t left = g->depth, k = 0; left > 0; left--, k += g->a_step, b += g->b_step) {
+            vf32 w[PANEL_VECTORS];
+            UNROLL for (int j = 0; j < vectors; j++) w[j] = load(b + j * LANES);
+            __builtin_prefetch((const void *)upcoming, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+            upcoming += prefetcher->step;
+            UNROLL for (int i = 0; i < rows; i++) {
+                vf32 x = splat(a[i][k]);
+                UNROLL for (int j = 0; j < vectors; j++) sums[i * vectors + j] += x * w[j];
+            }
+        }
+    }
+    prefetcher->at = upcoming;
+    int last = (int)g->n - (vectors - 1) * LANES;
+    if (last == LANES)
+        finish_tile(sums, rows, vectors, LANES, &g->finish, row, 0, g->c, g->c_row);
+    else
+        finish_tile(sums, rows, vectors, last, &g->finish, row, 0, g->c, g->c_row);
+}
+
+/* Computes `tiles` tiles from `row` on. */
+typedef void Tiles(const Gemm *g, int64_t row, int64_t tiles, Prefetcher *prefetcher);
+
+#define DEFINE_TILES(rows, vectors)                                                                           \
+    static void tiles_##rows##x##vectors(const Gemm *g, int64_t row, int64_t tiles, Prefetcher *prefetcher) { \
+        for (; (rows) <= TILE_ROWS(vectors) && tiles > 0; tiles--, row += (rows))                             \
+            multiply(g, row, rows, vectors, prefetcher);                                                      \
+    }
+#define LIST_TILES(rows, vectors) [vectors][rows] = tiles_##rows##x##vectors,
+
+#define EACH_HEIGHT(X, vectors) \
+    X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors) X(7, vectors) X(8, vectors)
+#if PANEL_VECTORS > 2
+#define EACH_TILE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2) EACH_HEIGHT(X, 3) EACH_HEIGHT(X, 4)
+#else
+#define EACH_TILE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2)
+#endif
+
+EACH_TILE(DEFINE_TILES)
+static Tiles *const tiles_of[PANEL_VECTORS + 1][MAX_ROWS + 1] = {EACH_TILE(LIST_TILES)};
+
+/* The rows are dealt out evenly, since a tile of one or two would wait for its own sums. */
+void KERNEL(gemm)(const Gemm *gemm) {
+    int vectors = (int)ceil_div(gemm->n, LANES);
+    int64_t tiles = ceil_div(gemm->m, KERNEL(tile_rows)[vectors]), rows = gemm->m / tiles, taller = gemm->m % tiles;
+    Prefetcher prefetcher = {(uintptr_t)gemm->b, 0};
+    if (gemm->upcoming_bytes) {
+        int64_t steps = max64(tiles * gemm->taps * gemm->depth, 1);
+        prefetcher = (Prefetcher){(uintptr_t)gemm->upcoming, min64(ceil_div(gemm->upcoming_bytes, steps), CACHE_LINE)};
+    }
+    if (taller) tiles_of[vectors][rows + 1](gemm, 0, taller, &prefetcher);
+    tiles_of[vectors][rows](gemm, taller * (rows + 1), tiles - taller, &prefetcher);
+}

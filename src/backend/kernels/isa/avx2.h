@@ -1,0 +1,21 @@
+#pragma once
+
+#include <immintrin.h>
+
+#define KERNEL(name) name##_avx2
+#define ISA_NAME "avx2"
+#define LANES 8
+#define REGISTERS 16
+typedef float vf32 __attribute__((vector_size(32)));
+
+INLINE __m256i first_lanes(int count) {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+INLINE vf32 load_first(const float *p, int count) { return _mm256_maskload_ps(p, first_lanes(count)); }
+INLINE void store_first(float *p, int count, vf32 x) { _mm256_maskstore_ps(p, first_lanes(count), x); }
+INLINE vf32 at_least(vf32 x, vf32 lo) { return _mm256_max_ps(lo, x); }
+INLINE vf32 at_most(vf32 x, vf32 hi) { return _mm256_min_ps(hi, x); }
+INLINE vf32 vsqrt(vf32 x) { return _mm256_sqrt_ps(x); }
+INLINE vf32 vround(vf32 x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+INLINE bool all_finite(vf32 x) { return !_mm256_movemask_ps(_mm256_cmp_ps(x * 0, x * 0, _CMP_UNORD_Q)); }

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <immintrin.h>
+
+#define KERNEL(name) name##_avx512
+#define ISA_NAME "avx512"
+#define LANES 16
+#define REGISTERS 32
+typedef float vf32 __attribute__((vector_size(64)));
+
+INLINE vf32 load_first(const float *p, int count) { return _mm512_maskz_loadu_ps((1U << count) - 1, p); }
+INLINE void store_first(float *p, int count, vf32 x) { _mm512_mask_storeu_ps(p, (1U << count) - 1, x); }
+INLINE vf32 at_least(vf32 x, vf32 lo) { return _mm512_max_ps(lo, x); }
+INLINE vf32 at_most(vf32 x, vf32 hi) { return _mm512_min_ps(hi, x); }
+INLINE vf32 vsqrt(vf32 x) { return _mm512_sqrt_ps(x); }
+INLINE vf32 vround(vf32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+INLINE bool all_finite(vf32 x) { return _mm512_cmp_ps_mask(x * 0, x * 0, _CMP_UNORD_Q) == 0; }
+
+#define HAS_SCALE_AND_MAX
+INLINE vf32 vscale(vf32 x, vf32 exponent) { return _mm512_scalef_ps(x, exponent); }
+INLINE vf32 vmax(vf32 a, vf32 b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }

@@ -1,0 +1,25 @@
+/* Plain C on 128-bit vectors, which the compiler maps to SSE2 or NEON. */
+#pragma once
+
+#define KERNEL(name) name##_baseline
+#define ISA_NAME "baseline"
+#define LANES 4
+#define REGISTERS 16
+typedef float vf32 __attribute__((vector_size(16)));
+
+#define EACH_LANE(expression)                            \
+    for (int i = 0; i < LANES; i++) x[i] = (expression); \
+    return x
+
+INLINE vf32 load_first(const float *p, int count) {
+    vf32 x = {0};
+    memcpy(&x, p, count * sizeof *p);
+    return x;
+}
+
+INLINE void store_first(float *p, int count, vf32 x) { memcpy(p, &x, count * sizeof *p); }
+INLINE vf32 at_least(vf32 x, vf32 lo) { EACH_LANE(x[i] < lo[i] ? lo[i] : x[i]); }
+INLINE vf32 at_most(vf32 x, vf32 hi) { EACH_LANE(x[i] > hi[i] ? hi[i] : x[i]); }
+INLINE vf32 vsqrt(vf32 x) { EACH_LANE(sqrtf(x[i])); }
+INLINE vf32 vround(vf32 x) { EACH_LANE(rintf(x[i])); }
+INLINE bool all_finite(vf32 x) { return x[0] * 0 + x[1] * 0 + x[2] * 0 + x[3] * 0 == 0; }

@@ -1,0 +1,117 @@
+/* The vector kernels. Each is written once and compiled per instruction set; none knows the graph. Strides count
+ * elements, and no pointer needs more than its element's alignment. */
+#pragma once
+
+#include "base/expr.h"
+
+/* What is done to a sum before it leaves its register: clamp(sum + bias[channel] + addend, lo, hi). */
+typedef struct {
+    const float *bias, *addend; /* each may be NULL; the addend may be the result itself */
+    int64_t addend_stride;      /* from one row or pixel to the next */
+    float lo, hi;
+} Finish;
+
+/* c[i][j] = finish(sum over tap and k of a(tap, i)[k * a_step] * b[(tap * depth + k) * b_step + j]), where a(tap, i) is
+ * rows[tap * a_tap + i] + a_row if there are `rows`, and a + tap * a_tap + i * a_row if not.
+ * `n` is at most panel_vectors vectors, and b's rows can be read up to a whole vector. */
+typedef struct {
+    int64_t m, n, taps, depth;
+    const float *a, *const *rows;
+    int64_t a_tap, a_row, a_step;
+    const float *b;
+    int64_t b_step;
+    float *c;
+    int64_t c_row;
+    Finish finish;
+    const void *upcoming; /* memory to bring into L2 meanwhile */
+    int64_t upcoming_bytes;
+} Gemm;
+
+/* A row of pixels whose channels are dense, each computed from a window of `n_rows` input rows. */
+typedef struct {
+    int64_t pixels, channels;
+    const float *const *rows; /* each at column 0, or NULL for padding */
+    int64_t n_rows, in_stride, in_width;
+    int64_t first, size, stride, dilation; /* tap k of pixel i is column first + i * stride + k * dilation */
+    const float *weights;                  /* [vector of channels][weight_stride], starting with [row][tap][lane] */
+    int64_t weight_stride;
+    float *out;
+    int64_t out_stride;
+    Finish finish;
+} WindowRow;
+
+/* One of the two axes of a Winograd tile: `points` inputs give `outputs` outputs of points - outputs + 1 taps. */
+typedef struct {
+    int points, outputs;
+} WinogradAxis;
+
+/* The pixels of a tile that exist are rows lo[0] to hi[0] and columns lo[1] to hi[1]. */
+typedef struct {
+    float *first; /* the pixel at `lo` */
+    int64_t row_stride, pixel_stride;
+    int lo[2], hi[2];
+} Patch;
+
+/* Transformed values lie `point_stride` apart, a row of channels for each of the tile's points. */
+typedef struct {
+    WinogradAxis axis[2];
+    void (*transform_input)(const Patch *x, int64_t channels, float *to, int64_t point_stride);
+    /* From [depth][tap][width] to [point][depth][width]. */
+    void (*transform_weights)(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride);
+    /* Returns a bit for each vector of channels that it left alone because it was not finite. */
+    uint32_t (*transform_output)(const float *from, int64_t point_stride, int64_t channels, const Patch *y,
+                                 const Finish *finish, int64_t addend_row_stride);
+} WinogradForm;
+
+typedef struct {
+    void *data;
+    int64_t row_stride, column_stride;
+    Dtype dtype;
+} Matrix;
+
+/* An instruction of the elementwise interpreter. Its operands are slots: registers of 32-bit lanes, constants, or
+ * matrices in memory. */
+typedef struct {
+    Opcode op;
+    Dtype dtype, from; /* of the result, and of the last operand */
+    bool affine;       /* replaces `op` by clamp(arg 0 * arg 1 + arg 2, lo, hi) */
+    float lo, hi;
+    uint8_t result, arg[3];
+} MapStep;
+
+typedef struct {
+    int matrix; /* that it is loaded from, or -1 */
+    int reg;    /* where it is kept, or -1 for a constant */
+    uint32_t bits;
+} MapSlot;
+
+enum { MAX_MAP_SLOTS = 3 * MAX_INSTRS + 3 };
+
+typedef struct {
+    int n_steps, n_slots, n_registers;
+    int register_lanes;   /* whole vectors */
+    const MapStep *steps; /* at least one; the last gives the result */
+    const MapSlot *slots;
+} MapProgram;
+
+typedef struct {
+    const char *name;
+    int lanes, panel_vectors;
+    const int *tile_rows; /* the most rows in a GEMM's register tile, by its vectors */
+
+    void (*gemm)(const Gemm *gemm);
+    void (*depthwise)(const WindowRow *row);
+    void (*pool)(const WindowRow *row, Opcode op); /* OP_ADD or OP_MAX; no weights and no finish */
+    const WinogradForm *winograd_forms;            /* ends with an empty one */
+
+    /* `matrices` has one for each that the slots name. `registers` is aligned. */
+    void (*map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
+                void *registers);
+    /* Moves 32-bit elements, transposing in registers if the strides call for it. `from` may have any alignment. */
+    void (*copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+
+    /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN. One of x's strides is 1. */
+    void (*fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
+    void (*softmax)(const float *x, float *y, int64_t count, bool logarithm);
+    void (*standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon);
+} Kernels;

@@ -1,0 +1,255 @@
+/* The elementwise interpreter. It runs one instruction at a time over a block that fits a register in L1, so that the
+ * cost of decoding vanishes; f32 and s32 matrices with dense rows serve as registers where they lie. */
+#include "backend/kernels/convert.h"
+#include "backend/kernels/functions.h"
+
+/* Element j of row i is at data + i * row_stride + (j & mask). A mask of 0 repeats one vector along the row. */
+typedef struct {
+    float *data;
+    int64_t row_stride, mask;
+} Operand;
+
+typedef struct {
+    const MapStep *step;
+    Operand result, arg[3];
+    int64_t rows, columns;
+} Call;
+
+INLINE vf32 each_lane(Opcode op, vf32 a, vf32 b) {
+    for (int i = 0; i < LANES; i++)
+        a[i] = op == OP_SIN   ? sinf(a[i])
+               : op == OP_COS ? cosf(a[i])
+               : op == OP_POW ? powf(a[i], b[i])
+                              : fmodf(a[i], b[i]);
+    return a;
+}
+
+INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
+    switch (op) {
+    case OP_NEG: return -a;
+    case OP_ABS: return vabs(a);
+    case OP_ROUND: return vround(a);
+    case OP_FLOOR: return blend(vround(a) > a, vround(a) - 1, vround(a));
+    case OP_SQRT: return vsqrt(a);
+    case OP_EXP: return vexp(a);
+    case OP_EXPM1: return vexpm1(a);
+    case OP_LOG: return vlog(a);
+    case OP_LOG1P: return vlog1p(a);
+    case OP_TANH: return vtanh(a);
+    case OP_ERF: return verf(a);
+    case OP_SIGMOID: return 1 / one_plus_exp_minus(a);
+    case OP_SILU: return a / one_plus_exp_minus(a);
+    case OP_GELU: return vgelu(a);
+    case OP_HARDSWISH: return a * vclamp((a + 3) * (1.f / 6), 0, 1);
+    case OP_SUB: return a - b;
+    case OP_DIV: return a / b;
+    case OP_MAX:
+    case OP_MIN: return combine(op, a, b);
+    case OP_EQUAL: return (vf32)(-(a == b));
+    case OP_LESS: return (vf32)(-(a < b));
+    case OP_LESS_EQUAL: return (vf32)(-(a <= b));
+    default: return each_lane(op, a, b);
+    }
+}
+
+static int32_t on_integer(Opcode op, int32_t a, int32_t b) {
+    if (op == OP_SHIFT) return b >= 32 ? 0 : b >= 0 ? (int32_t)((uint32_t)a << b) : a >> (b < -31 ? 31 : -b);
+    return !b ? 0 : (int32_t)(op == OP_DIV ? (int64_t)a / b : (int64_t)a % b);
+}
+
+INLINE vu32 on_integers(Opcode op, vi32 a, vi32 b) {
+    switch (op) {
+    case OP_NEG: return -(vu32)a;
+    case OP_ABS: return blend_bits(a < 0, -(vu32)a, (vu32)a);
+    case OP_ADD: return (vu32)a + (vu32)b;
+    case OP_SUB: return (vu32)a - (vu32)b;
+    case OP_MUL: return (vu32)a * (vu32)b;
+    case OP_MAX: return blend_bits(a > b, (vu32)a, (vu32)b);
+    case OP_MIN: return blend_bits(a < b, (vu32)a, (vu32)b);
+    case OP_AND: return (vu32)(a & b);
+    case OP_OR: return (vu32)(a | b);
+    case OP_XOR: return (vu32)(a ^ b);
+    case OP_EQUAL: return (vu32)(-(a == b));
+    case OP_LESS: return (vu32)(-(a < b));
+    case OP_LESS_EQUAL: return (vu32)(-(a <= b));
+    default:
+        for (int i = 0; i < LANES; i++) a[i] = on_integer(op, a[i], b[i]);
+        return (vu32)a;
+    }
+}
+
+/* Truncates and saturates. The largest float below 2^31 stands in for the one that would overflow. */
+INLINE vf32 to_integer(vf32 x, float lowest, float highest) {
+    vf32 inside = blend(is_nan(x), splat(0), vclamp(x, lowest, fminf(highest, 0x1.fffffep30f)));
+    return (vf32)(__builtin_convertvector(inside, vi32) | ((x >= 0x1p31f) & (highest > 0x1p30f ? INT32_MAX : 0)));
+}
+
+/* What an instruction does to a vector. All but the first two also name a type: `dtype` for ROUND_TO. */
+typedef enum { FLOATS, INTEGERS, AFFINE, SELECT, TO_FLOAT, TO_INTEGER, TO_BOOLEAN, ROUND_TO } Kind;
+
+INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, float lo, float hi) {
+    switch (kind) {
+    case FLOATS: return on_floats(op, a, b);
+    case INTEGERS: return (vf32)on_integers(op, (vi32)a, (vi32)b);
+    case AFFINE: return vclamp(a * b + c, lo, hi);
+    case SELECT: return blend(-(vi32)a, b, c);
+    case TO_FLOAT: return __builtin_convertvector((vi32)a, vf32);
+    case TO_INTEGER: return to_integer(a, lo, hi);
+    case TO_BOOLEAN: return (vf32)(-(a != 0));
+    default: return decode(dtype, encode(dtype, a));
+    }
+}
+
+INLINE void sweep(const Call *call, Kind kind, Opcode op, Dtype dtype) {
+    Operand y = call->result, a = call->arg[0], b = call->arg[1], c = call->arg[2];
+    float lo = call->step->lo, hi = call->step->hi;
+    for (int64_t rows = call->rows, columns = call->columns; rows > 0; rows--) {
+        EACH_VECTOR(j, count, columns,
+                    store_some(y.data + j, count,
+                               compute(kind, op, dtype, load_some(a.data + (j & a.mask), count),
+                                       load_some(b.data + (j & b.mask), count), load_some(c.data + (j & c.mask), count),
+                                       lo, hi)));
+        y.data += y.row_stride;
+        a.data += a.row_stride;
+        b.data += b.row_stride;
+        c.data += c.row_stride;
+    }
+}
+
+#define CASE(op) \
+    case op: sweep(call, KIND, op, SNUG_F32); break;
+
+static void run_on_floats(const Call *call) {
+#define KIND FLOATS
+    switch (call->step->op) {
+        // clang-format off
+        CASE(OP_NEG) CASE(OP_ABS) CASE(OP_ROUND) CASE(OP_FLOOR) CASE(OP_SQRT) CASE(OP_EXP) CASE(OP_EXPM1) CASE(OP_LOG)
+        CASE(OP_LOG1P) CASE(OP_SIN) CASE(OP_COS) CASE(OP_TANH) CASE(OP_ERF) CASE(OP_SIGMOID) CASE(OP_SILU) CASE(OP_GELU)
+        CASE(OP_HARDSWISH) CASE(OP_SUB) CASE(OP_DIV) CASE(OP_REM) CASE(OP_POW) CASE(OP_MAX) CASE(OP_MIN) CASE(OP_EQUAL)
+        CASE(OP_LESS) CASE(OP_LESS_EQUAL)
+            // clang-format on
+            default : __builtin_unreachable();
+    }
+#undef KIND
+}
+
+static void run_on_integers(const Call *call) {
+#define KIND INTEGERS
+    switch (call->step->op) {
+        // clang-format off
+        CASE(OP_NEG) CASE(OP_ABS) CASE(OP_ADD) CASE(OP_SUB) CASE(OP_MUL) CASE(OP_DIV) CASE(OP_REM) CASE(OP_MAX)
+        CASE(OP_MIN) CASE(OP_AND) CASE(OP_OR) CASE(OP_XOR) CASE(OP_SHIFT) CASE(OP_EQUAL) CASE(OP_LESS)
+        CASE(OP_LESS_EQUAL)
+            // clang-format on
+            default : __builtin_unreachable();
+    }
+#undef KIND
+}
+
+/* A cast either changes between floats and integers, or rounds or wraps to a type of the same sort. */
+static void run_cast(const Call *call) {
+    Dtype to = call->step->dtype, from = call->step->from;
+    if (is_float(to) != is_float(from)) {
+        if (is_float(to))
+            sweep(call, TO_FLOAT, OP_CAST, to);
+        else if (to == SNUG_BOOLEAN)
+            sweep(call, TO_BOOLEAN, OP_CAST, to);
+        else
+            sweep(call, TO_INTEGER, OP_CAST, to);
+        return;
+    }
+    switch (to) {
+    case SNUG_F16: sweep(call, ROUND_TO, OP_CAST, SNUG_F16); break;
+    case SNUG_BF16: sweep(call, ROUND_TO, OP_CAST, SNUG_BF16); break;
+    case SNUG_F8_E4M3: sweep(call, ROUND_TO, OP_CAST, SNUG_F8_E4M3); break;
+    case SNUG_F8_E5M2: sweep(call, ROUND_TO, OP_CAST, SNUG_F8_E5M2); break;
+    case SNUG_S8: sweep(call, ROUND_TO, OP_CAST, SNUG_S8); break;
+    case SNUG_U8: sweep(call, ROUND_TO, OP_CAST, SNUG_U8); break;
+    default: sweep(call, ROUND_TO, OP_CAST, SNUG_BOOLEAN);
+    }
+}
+
+static void run(const Call *call) {
+    const MapStep *step = call->step;
+    if (step->affine)
+        sweep(call, AFFINE, OP_MUL, SNUG_F32);
+    else if (step->op == OP_SELECT)
+        sweep(call, SELECT, OP_SELECT, SNUG_F32);
+    else if (step->op == OP_CAST)
+        run_cast(call);
+    else
+        (is_float(step->from) ? run_on_floats : run_on_integers)(call);
+}
+
+static bool is_direct(const Matrix *m) { return dtypes[m->dtype].bits == 32 && m->column_stride == 1; }
+
+static Matrix corner_of(const Matrix *m, int64_t row, int64_t column) {
+    Matrix corner = *m;
+    corner.data = (char *)m->data + (row * m->row_stride + column * m->column_stride) * (dtypes[m->dtype].bits / 8);
+    return corner;
+}
+
+/* Makes a block of a matrix an operand, by way of a register if need be. What repeats is loaded once. */
+static Operand fetch(const Matrix *m, const Call *block, Operand reg) {
+    if (is_direct(m)) return (Operand){m->data, m->row_stride, -1};
+    int64_t rows = m->row_stride ? block->rows : 1;
+    if (!m->row_stride) reg.row_stride = 0;
+    KERNEL(convert)(&(Matrix){reg.data, reg.row_stride, 1}, m, rows, m->column_stride ? block->columns : 1, false);
+    if (m->column_stride) return reg;
+    for (int64_t row = 0; row < rows; row++) {
+        float *first = reg.data + row * reg.row_stride;
+        store(first, (vf32)((vi32){0} + ((vi32)load_first(first, 1))[0]));
+    }
+    reg.mask = 0;
+    return reg;
+}
+
+static void run_block(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t row, int64_t column,
+                      Call call, float *registers, Operand *slots) {
+    int64_t pitch = round_up(call.columns, LANES);
+    for (int i = 0; i < program->n_slots; i++) {
+        const MapSlot *slot = &program->slots[i];
+        if (slot->reg < 0) continue;
+        slots[i] = (Operand){registers + slot->reg * program->register_lanes, pitch, -1};
+        if (slot->matrix < 0) continue;
+        Matrix corner = corner_of(&matrices[slot->matrix], row, column);
+        slots[i] = fetch(&corner, &call, slots[i]);
+    }
+    Matrix target = corner_of(out, row, column);
+    Operand *result = &slots[program->steps[program->n_steps - 1].result];
+    if (is_direct(out)) *result = (Operand){target.data, target.row_stride, -1};
+    for (call.step = program->steps; call.step < program->steps + program->n_steps; call.step++) {
+        call.result = slots[call.step->result];
+        for (int i = 0; i < 3; i++) call.arg[i] = slots[call.step->arg[i]];
+        run(&call);
+    }
+    if (!is_direct(out))
+        KERNEL(convert)(&target, &(Matrix){result->data, result->row_stride, 1}, call.rows, call.columns, true);
+}
+
+void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
+                 void *registers) {
+    Operand slots[MAX_MAP_SLOTS];
+    float *constants = (float *)registers + program->n_registers * program->register_lanes;
+    bool transposes = false, direct = is_direct(out) && program->n_steps == 1;
+    for (int i = 0; i < program->n_slots; i++) {
+        const MapSlot *slot = &program->slots[i];
+        if (slot->matrix >= 0) {
+            direct &= is_direct(&matrices[slot->matrix]);
+            transposes |= matrices[slot->matrix].row_stride == 1 && matrices[slot->matrix].column_stride > 1;
+        }
+        if (slot->reg >= 0) continue;
+        store(constants, (vf32)((vu32){0} + slot->bits));
+        slots[i] = (Operand){constants, 0, 0};
+        constants += LANES;
+    }
+    /* A single instruction on direct operands uses no register, and so needs no blocks. */
+    int64_t width =
+        direct ? columns : min64(columns, transposes ? program->register_lanes / LANES : program->register_lanes);
+    int64_t height = direct ? rows : program->register_lanes / round_up(width, LANES);
+    for (int64_t row = 0; row < rows; row += height)
+        for (int64_t column = 0; column < columns; column += width)
+            run_block(program, matrices, out, row, column,
+                      (Call){.rows = min64(height, rows - row), .columns = min64(width, columns - column)}, registers,
+                      slots);
+}

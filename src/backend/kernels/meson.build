@@ -1,0 +1,21 @@
+kernel_sources = files(
+  'copy.c',
+  'gemm.c',
+  'map.c',
+  'rows.c',
+  'table.c',
+  'window.c',
+  'winograd.c',
+)
+
+isa_flags = {'baseline': []}
+if host_machine.cpu_family() == 'x86_64'
+  isa_flags += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma']}
+endif
+
+# The kernels are vectorised and unrolled by hand, so the compiler's own attempts only cost time.
+foreach isa, flags : isa_flags
+  kernels += static_library('kernels_' + isa, kernel_sources, include_directories: includes, pic: true,
+                            gnu_symbol_visibility: 'hidden', override_options: ['optimization=2'],
+                            c_args: flags + ['-DISA_HEADER="backend/kernels/isa/@0@.h"'.format(isa)])
+endforeach

@@ -1,0 +1,130 @@
+/* Vectors for the instruction set that this file is compiled for. The header in isa/ gives what the compiler's vector
+ * extensions lack. at_least() and at_most() keep a NaN in x, and ignore one in the bound. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "backend/kernels/kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* Unrolled kernels take minutes to instrument for a sanitizer, and touch the same bytes. */
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLL
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+#include ISA_HEADER
+
+typedef int32_t vi32 __attribute__((vector_size(sizeof(vf32))));
+typedef uint32_t vu32 __attribute__((vector_size(sizeof(vf32))));
+typedef vf32 unaligned_vf32 __attribute__((aligned(1), may_alias));
+
+INLINE vf32 splat(float x) { return x - (vf32){0}; }
+INLINE vf32 load(const float *p) { return *(const unaligned_vf32 *)p; }
+INLINE void store(float *p, vf32 x) { *(unaligned_vf32 *)p = x; }
+
+/* These touch only `count` lanes, from 1 to LANES. The others load as 0. */
+INLINE vf32 load_some(const float *p, int count) { return count == LANES ? load(p) : load_first(p, count); }
+INLINE void store_some(float *p, int count, vf32 x) { count == LANES ? store(p, x) : store_first(p, count, x); }
+
+/* Runs the statement for each vector of `total` elements, with the whole ones compiled apart from the last. */
+#define EACH_VECTOR(at, count, total, ...)                                      \
+    do {                                                                        \
+        int64_t at = 0;                                                         \
+        for (const int count = LANES; (at) + LANES <= (total); (at) += LANES) { \
+            __VA_ARGS__;                                                        \
+        }                                                                       \
+        const int count = (int)((total) - (at));                                \
+        if ((count) > 0 && (count) < LANES) {                                   \
+            __VA_ARGS__;                                                        \
+        }                                                                       \
+    } while (0)
+
+INLINE vf32 blend(vi32 mask, vf32 yes, vf32 no) { return (vf32)((mask & (vi32)yes) | (~mask & (vi32)no)); }
+INLINE vf32 vabs(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }
+INLINE vf32 with_sign(vf32 magnitude, vf32 sign) { return (vf32)((vi32)magnitude | ((vi32)sign & INT32_MIN)); }
+INLINE vf32 vclamp(vf32 x, float lo, float hi) { return at_most(at_least(x, splat(lo)), splat(hi)); }
+INLINE vi32 is_nan(vf32 x) { return x != x; } /* NOLINT(misc-redundant-expression) */
+
+#ifndef HAS_SCALE_AND_MAX
+/* x * 2^exponent for a whole exponent within 250 of 0, in two steps so that results can overflow and underflow. */
+INLINE vf32 vscale(vf32 x, vf32 exponent) {
+    vi32 whole = __builtin_convertvector(exponent, vi32), half = whole >> 1;
+    return x * (vf32)((vu32)(half + 127) << 23) * (vf32)((vu32)(whole - half + 127) << 23);
+}
+
+/* NaN if either is. */
+INLINE vf32 vmax(vf32 a, vf32 b) { return (vf32)((vi32)at_least(a, b) | is_nan(b)); }
+#endif
+
+INLINE vf32 vmin(vf32 a, vf32 b) { return -vmax(-a, -b); }
+
+INLINE vi32 lane_numbers(void) {
+    vi32 numbers = {0};
+    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+INLINE vf32 combine(Opcode op, vf32 a, vf32 b) {
+    return op == OP_ADD ? a + b : op == OP_MUL ? a * b : op == OP_MAX ? vmax(a, b) : vmin(a, b);
+}
+
+INLINE float identity_of(Opcode op) {
+    return op == OP_ADD ? 0 : op == OP_MUL ? 1 : op == OP_MAX ? -INFINITY : INFINITY;
+}
+
+/* Lane i is lane index[i] of a followed by b. */
+INLINE vf32 shuffle(vf32 a, vf32 b, vi32 index) {
+#ifdef __clang__
+    vf32 x = a;
+    for (int i = 0; i < LANES; i++) x[i] = index[i] < LANES ? a[index[i]] : b[index[i] - LANES];
+    return x;
+#else
+    return __builtin_shuffle(a, b, index);
+#endif
+}
+
+INLINE float combine_lanes(Opcode op, vf32 x) {
+    UNROLL for (int step = LANES / 2; step > 0; step /= 2) x = combine(op, x, shuffle(x, x, lane_numbers() ^ step));
+    return x[0];
+}
+
+/* Finishes a tile of `rows` by `vectors` sums and stores it. The last vector has `last` lanes. */
+INLINE void finish_tile(vf32 *sums, int rows, int vectors, int last, const Finish *finish, int64_t row, int64_t column,
+                        float *out, int64_t out_stride) {
+#define LANES_IN(j) ((j) == vectors - 1 ? last : LANES)
+    const Finish f = *finish;
+    if (f.bias) UNROLL for (int j = 0; j < vectors; j++) {
+            vf32 bias = load_some(f.bias + column + j * LANES, LANES_IN(j));
+            UNROLL for (int i = 0; i < rows; i++) sums[i * vectors + j] += bias;
+        }
+    if (f.addend) UNROLL for (int i = 0; i < rows; i++) {
+            const float *addend = f.addend + (row + i) * f.addend_stride + column;
+            UNROLL for (int j = 0; j < vectors; j++) sums[i * vectors + j] +=
+                load_some(addend + j * LANES, LANES_IN(j));
+        }
+    UNROLL for (int i = 0; i < rows; i++) {
+        float *to = out + (row + i) * out_stride + column;
+        UNROLL for (int j = 0; j < vectors; j++)
+            store_some(to + j * LANES, LANES_IN(j), vclamp(sums[i * vectors + j], f.lo, f.hi));
+    }
+#undef LANES_IN
+}
+
+#define PANEL_VECTORS (REGISTERS / 8)
+
+extern const int KERNEL(tile_rows)[PANEL_VECTORS + 1];
+extern const WinogradForm KERNEL(winograd_forms)[];
+void KERNEL(gemm)(const Gemm *gemm);
+void KERNEL(depthwise)(const WindowRow *row);
+void KERNEL(pool)(const WindowRow *row, Opcode op);
+void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
+                 void *registers);
+void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing);
+void KERNEL(fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
+void KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm);
+void KERNEL(standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon);

@@ -1,0 +1,111 @@
+/* With a few channels, a tap is too short to be a GEMM's depth. So a strip of the input is copied channels-last, from
+ * any layout and with its padding; there a whole row of the filter reads consecutive floats. */
+#include "backend/solvers/geometry.h"
+
+enum { MAX_CHANNELS = 8, STRIP_PIXELS = 256 };
+
+typedef struct {
+    Epilogue epilogue;
+    Geometry geometry;
+    Panels rows; /* the same pack, seen with a tap per filter row */
+} FirstLayer;
+
+static Span read_span(Taps taps, Span outputs) {
+    return (Span){tap_position(taps, outputs.lo, 0), tap_position(taps, outputs.hi - 1, taps.size - 1) + 1};
+}
+
+/* A block has whole lines, or part of one, and lies in one image. */
+static Blocks first_strip(const Box *box) {
+    return first_block(box, min64(STRIP_PIXELS, length(box->axis[HEIGHT]) * length(box->axis[WIDTH])));
+}
+
+typedef struct {
+    float *strip;
+    void *registers;
+} Scratch;
+
+static Scratch scratch_for(const FirstLayer *s, const Box *block, Workspace *workspace) {
+    const Taps *taps = s->geometry.classes->taps;
+    int64_t pixels =
+        length(read_span(taps[HEIGHT], block->axis[HEIGHT])) * length(read_span(taps[WIDTH], block->axis[WIDTH]));
+    float *strip = TAKE(workspace, float, pixels * s->geometry.panels.depth);
+    return (Scratch){strip, take_registers(&s->epilogue, workspace)};
+}
+
+static Cost cost(const Node *node, const Box *box) {
+    const FirstLayer *s = state_of(node);
+    Box lifted = lifted_box(box), block = first_strip(&lifted).block;
+    Workspace workspace = {0};
+    scratch_for(s, &block, &workspace);
+    double copying = CYCLE * (double)ceil_div(rows_of(box), rows_of(&block)) * (double)workspace.bytes / 16;
+    return (Cost){multiply_seconds(node, box, &s->rows, (double)s->rows.taps) + copying +
+                      tail_seconds(&s->epilogue, box),
+                  workspace.bytes};
+}
+
+static void copy_strip(const FirstLayer *s, const Tensor *x, const Box *block, Span down, Span across, float *strip) {
+    const Shape *input = &s->geometry.input;
+    int64_t channels = input->dim[CHANNEL], pitch = length(across) * channels;
+    int64_t d = tap_position(s->geometry.classes->taps[DEPTH], block->axis[DEPTH].lo, 0);
+    int64_t lo = max64(across.lo, 0), count = min64(across.hi, input->dim[WIDTH]) - lo;
+    bool is_dense_line = x->strides[WIDTH] == channels && (channels == 1 || x->strides[CHANNEL] == 1);
+    memset(strip, 0, length(down) * pitch * sizeof *strip);
+    if (count <= 0 || !is_inside(d, input->dim[DEPTH])) return;
+    for (int64_t h = max64(down.lo, 0); h < min64(down.hi, input->dim[HEIGHT]); h++) {
+        float *to = strip + (h - down.lo) * pitch + (lo - across.lo) * channels,
+              *from = pixel_at(x, block->axis[BATCH].lo, d, h, lo);
+        if (is_dense_line)
+            memcpy(to, from, count * channels * sizeof *to);
+        else
+            s->rows.kernels->copy(&(Matrix){to, channels, 1}, &(Matrix){from, x->strides[WIDTH], x->strides[CHANNEL]},
+                                  count, channels);
+    }
+}
+
+static bool run(const Job *given) {
+    ImageJob lifted;
+    lift_job(given, &lifted);
+    const Job *job = &lifted.job;
+    const FirstLayer *s = state_of(job->node);
+    const Taps *taps = s->geometry.classes->taps;
+    Blocks blocks = first_strip(job->box);
+    const Box *block = &blocks.block;
+    Scratch scratch = scratch_for(s, block, &(Workspace){job->scratch});
+    do {
+        Span down = read_span(taps[HEIGHT], block->axis[HEIGHT]), across = read_span(taps[WIDTH], block->axis[WIDTH]);
+        copy_strip(s, job->in, block, down, across, scratch.strip);
+        int64_t channels = s->geometry.panels.depth, pitch = length(across) * channels;
+        int64_t strides[IMAGE_RANK] = {[HEIGHT] = taps[HEIGHT].stride * pitch, taps[WIDTH].stride * channels, 1};
+        Tensor windows = {scratch.strip,
+                          -block->axis[HEIGHT].lo * strides[HEIGHT] - block->axis[WIDTH].lo * strides[WIDTH], strides};
+        LeftOperand left = {&windows, .tap_stride = taps[HEIGHT].dilation * pitch, .taps = s->rows.taps};
+        multiply_block(job, block, &s->rows, &s->epilogue, &left, NULL);
+        run_tail(&s->epilogue, job, block, scratch.registers);
+    } while (next_block(&blocks));
+    return true;
+}
+
+static const char *propose(const Problem *problem, Proposal *proposal) {
+    enum { MAX_SPREAD = 32 };
+    if (last_extent(problem->node->in[0]) > MAX_CHANNELS) return "has more than 8 input channels";
+    FirstLayer *s = NEW(problem->pool, FirstLayer, 1);
+    const char *why_not = find_geometry(problem, &s->geometry);
+    if (why_not) return why_not;
+    Panels *panels = &s->geometry.panels;
+    const Taps *taps = s->geometry.classes->taps;
+    if (panels->groups > 1 || s->geometry.is_strided_backward || taps[DEPTH].size > 1)
+        return "is grouped, 3-D or a strided backward convolution";
+    if (taps[WIDTH].dilation > 1 ||
+        max64(max64(taps[HEIGHT].dilation, taps[HEIGHT].stride), taps[WIDTH].stride) > MAX_SPREAD)
+        return "has taps too far apart";
+    offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
+    s->rows = *panels;
+    s->rows.taps = taps[HEIGHT].size;
+    s->rows.depth *= taps[WIDTH].size;
+    set_offer(proposal, row_grain(problem->node, panels->width), cost, run, s);
+    why_not = plan_epilogue(problem, true, &s->epilogue);
+    proposal->offer.overwrites = overwritable_addend(&s->epilogue);
+    return why_not;
+}
+
+const Solver first_layer_solver = {"first_layer", PRIM_CONV, .variants = 1, .propose = propose};

@@ -1,0 +1,39 @@
+/* A forward or backward-data convolution, as forward convolutions on three spatial axes.
+ *
+ * Backward data is split as in the "v4r1" scheme: result pixels with the same remainder modulo the stride are reached
+ * by the same taps, and over those they form a dense convolution of stride 1. So no zeros are stuffed in, and each
+ * pixel is stored once. Pixels that no tap reaches form classes with no taps. */
+#pragma once
+
+#include "backend/solvers/panels.h"
+#include "backend/walk.h"
+
+/* Pixel i of a class is pixel first + i * spacing of the result. Arrays are indexed by DEPTH, HEIGHT and WIDTH. */
+typedef struct {
+    int64_t first[IMAGE_RANK];
+    Taps taps[IMAGE_RANK];
+    int64_t first_tap, n_taps; /* in the panels */
+} PixelClass;
+
+typedef struct {
+    Shape input;
+    int64_t spacing[IMAGE_RANK];
+    bool is_strided_backward;
+    const PixelClass *classes;
+    int64_t n_classes;
+    Panels panels; /* without a width */
+} Geometry;
+
+/* Returns why the node has no such geometry in f32, or NULL. */
+const char *find_geometry(const Problem *problem, Geometry *geometry);
+
+static inline int64_t tap_position(Taps taps, int64_t output, int64_t tap) {
+    return output * taps.stride + tap * taps.dilation - taps.pad;
+}
+
+static inline bool is_inside(int64_t position, int64_t extent) { return (uint64_t)position < (uint64_t)extent; }
+
+static inline float *pixel_at(const Tensor *t, int64_t n, int64_t d, int64_t h, int64_t w) {
+    return floats_at(t, t->offset + n * t->strides[BATCH] + d * t->strides[DEPTH] + h * t->strides[HEIGHT] +
+                            w * t->strides[WIDTH]);
+}

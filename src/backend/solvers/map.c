@@ -1,0 +1,31 @@
+/* A map is an epilogue with nothing before it. */
+#include <stdlib.h>
+
+#include "backend/elementwise.h"
+
+static Cost cost(const Node *node, const Box *box) {
+    const Epilogue *epilogue = state_of(node);
+    Workspace workspace = {0};
+    take_registers(epilogue, &workspace);
+    return (Cost){tail_seconds(epilogue, box), workspace.bytes};
+}
+
+static bool run(const Job *job) {
+    run_tail(state_of(job->node), job, job->box, job->scratch);
+    return true;
+}
+
+static const char *propose(const Problem *problem, Proposal *proposal) {
+    enum { CYCLES_TO_GATHER = 6 };
+    const Node *node = problem->node;
+    Epilogue *epilogue = NEW(problem->pool, Epilogue, 1);
+    const char *why_not = plan_epilogue(problem, false, epilogue);
+    for (int i = 0; i < node->n_in; i++)
+        if (node->shape.rank && llabs(node->in[i]->strides.dim[node->shape.rank - 1]) > 1)
+            epilogue->cycles += CYCLES_TO_GATHER;
+    set_offer(proposal, row_grain(node, problem->cpu->kernels->lanes), cost, run, epilogue);
+    proposal->offer.overwrites = UINT32_MAX;
+    return why_not;
+}
+
+const Solver map_solver = {"map", PRIM_MAP, .variants = 1, .propose = propose};

@@ -1,0 +1,71 @@
+/* Constant weights that all rows share are packed once. Any other right operand is packed a part at a time. */
+#include "backend/solvers/panels.h"
+#include "backend/walk.h"
+
+typedef struct {
+    Epilogue epilogue;
+    Panels panels;
+    bool is_packed, is_shared;
+} Matmul;
+
+typedef struct {
+    float *spare;
+    void *registers;
+} Scratch;
+
+static Scratch scratch_for(const Matmul *m, Workspace *workspace) {
+    float *spare = m->is_packed ? NULL : TAKE(workspace, float, spare_floats(&m->panels));
+    return (Scratch){spare, take_registers(&m->epilogue, workspace)};
+}
+
+static int64_t rows_per_block(const Matmul *m, const Box *box) {
+    enum { ROWS_PER_PACKING = 512 };
+    int64_t rows = m->is_packed ? block_rows(&m->panels) : ROWS_PER_PACKING;
+    return m->is_shared ? rows : min64(rows, length(box->axis[box->rank - 2]));
+}
+
+static Cost cost(const Node *node, const Box *box) {
+    const Matmul *m = state_of(node);
+    Workspace workspace = {0};
+    scratch_for(m, &workspace);
+    double seconds = multiply_seconds(node, box, &m->panels, 1) + tail_seconds(&m->epilogue, box);
+    double vectors = (double)m->panels.depth * (double)ceil_div(length(columns_of(box)), m->panels.kernels->lanes);
+    if (!m->is_packed) seconds += CYCLE * 4 * vectors * (double)ceil_div(rows_of(box), rows_per_block(m, box));
+    return (Cost){seconds, workspace.bytes};
+}
+
+static bool run(const Job *job) {
+    const Matmul *m = state_of(job->node);
+    Scratch scratch = scratch_for(m, &(Workspace){job->scratch});
+    Blocks blocks = first_block(job->box, rows_per_block(m, job->box));
+    do {
+        multiply_block(job, &blocks.block, &m->panels, &m->epilogue, &(LeftOperand){job->in, .taps = 1}, scratch.spare);
+        run_tail(&m->epilogue, job, &blocks.block, scratch.registers);
+    } while (next_block(&blocks));
+    return true;
+}
+
+static const char *propose(const Problem *problem, Proposal *proposal) {
+    const Node *node = problem->node, *b = node->in[1];
+    const Kernels *kernels = problem->cpu->kernels;
+    if (core_dtype(node) != SNUG_F32) return "is not in f32";
+    int last = node->shape.rank - 1;
+    Matmul *m = NEW(problem->pool, Matmul, 1);
+    m->panels = (Panels){kernels,
+                         .groups = 1,
+                         .taps = 1,
+                         .depth = last_extent(node->in[0]),
+                         .columns = last_extent(node),
+                         .depth_axis = last - 1,
+                         .column_axis = last,
+                         .width = panel_width(kernels, last_extent(node))};
+    m->is_shared = volume(&b->shape) == m->panels.depth * m->panels.columns;
+    m->is_packed = m->is_shared && b->constant;
+    if (m->is_packed) offer_pack(&m->panels, m->panels.width, proposal);
+    set_offer(proposal, row_grain(node, m->panels.width), cost, run, m);
+    const char *why_not = plan_epilogue(problem, true, &m->epilogue);
+    proposal->offer.overwrites = overwritable_addend(&m->epilogue);
+    return why_not;
+}
+
+const Solver matmul_solver = {"gemm", PRIM_MATMUL, .variants = 1, .propose = propose};

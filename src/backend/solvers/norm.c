@@ -1,0 +1,49 @@
+/* Row normalisations. */
+#include "backend/elementwise.h"
+#include "backend/walk.h"
+
+static Cost cost(const Node *node, const Box *box) {
+    enum { PER_ROW = 80, PER_VECTOR = 4, PER_EXPONENTIAL = 6 };
+    const Epilogue *epilogue = state_of(node);
+    Workspace workspace = {0};
+    take_registers(epilogue, &workspace);
+    int64_t vectors = ceil_div(last_extent(node), epilogue->kernels->lanes);
+    int64_t per_row = PER_ROW + vectors * (PER_VECTOR + (node->norm.kind <= NORM_LOG_SOFTMAX ? PER_EXPONENTIAL : 0));
+    return (Cost){CYCLE * (double)(rows_of(box) * per_row) + tail_seconds(epilogue, box), workspace.bytes};
+}
+
+static void normalise(const Kernels *kernels, const Node *node, const float *x, float *y) {
+    NormKind kind = node->norm.kind;
+    if (kind == NORM_SOFTMAX || kind == NORM_LOG_SOFTMAX)
+        kernels->softmax(x, y, last_extent(node), kind == NORM_LOG_SOFTMAX);
+    else
+        kernels->standardise(x, y, last_extent(node), kind == NORM_LAYER, node->norm.epsilon);
+}
+
+static bool run(const Job *job) {
+    enum { BLOCK_ELEMENTS = 4096 };
+    const Epilogue *epilogue = state_of(job->node);
+    Blocks blocks = first_block(job->box, BLOCK_ELEMENTS / last_extent(job->node));
+    do {
+        Runs runs = first_run(&blocks.block, (Tensor[]){*job->in, *job->out}, 2);
+        do {
+            const float *x = floats_at(job->in, offset_at(job->in, &runs.at));
+            float *y = floats_at(job->out, offset_at(job->out, &runs.at));
+            for (int64_t row = 0; row < runs.rows; row++)
+                normalise(epilogue->kernels, job->node, x + row * job->in->strides[runs.axis],
+                          y + row * job->out->strides[runs.axis]);
+        } while (next_run(&runs));
+        run_tail(epilogue, job, &blocks.block, job->scratch);
+    } while (next_block(&blocks));
+    return true;
+}
+
+static const char *propose(const Problem *problem, Proposal *proposal) {
+    if (problem->node->in[0]->dtype != SNUG_F32) return "is not in f32";
+    Epilogue *epilogue = NEW(problem->pool, Epilogue, 1);
+    set_offer(proposal, row_grain(problem->node, last_extent(problem->node)), cost, run, epilogue);
+    proposal->offer.overwrites = proposal->dense_inputs = 1;
+    return plan_epilogue(problem, false, epilogue);
+}
+
+const Solver norm_solver = {"norm", PRIM_NORM, .variants = 1, .propose = propose};

@@ -1,0 +1,183 @@
+#include "backend/solvers/panels.h"
+
+#include <math.h>
+
+#include "backend/walk.h"
+
+/* The part of the depth that one call sums. It is fixed, because the rounding depends on it. */
+enum { DEPTH_BLOCK = 256 };
+
+int64_t panel_width(const Kernels *kernels, int64_t columns) {
+    int64_t vectors = ceil_div(columns, kernels->lanes), most = kernels->panel_vectors;
+    if (vectors % (2 * most) && most > 2 && vectors % (most - 1) == 0) return (most - 1) * kernels->lanes;
+    return ceil_div(vectors, ceil_div(vectors, most)) * kernels->lanes;
+}
+
+static int64_t panels_per_group(const Panels *p) { return ceil_div(p->columns, p->width); }
+
+int64_t panel_grain(const Panels *p) { return p->groups > 1 && p->columns % p->width ? p->columns : p->width; }
+
+static int64_t tap_offset(const Node *source, const Tensor *from, int64_t tap) {
+    int64_t offset = 0;
+    for (int axis = source->shape.rank - 3; axis >= 0; tap /= source->shape.dim[axis--])
+        offset += tap % source->shape.dim[axis] * from->strides[axis];
+    return offset;
+}
+
+void pack_panel(const Panels *p, const Node *source, const Tensor *from, int64_t panel, int64_t run, float *to) {
+    int last = source->shape.rank - 1;
+    int64_t group = panel / panels_per_group(p), column = panel % panels_per_group(p) * p->width;
+    int64_t columns = min64(p->width, p->columns - column);
+    int64_t start = from->offset + column * from->strides[p->column_axis] +
+                    group * (last_extent(source) / p->groups) * from->strides[last];
+    if (columns < p->width) memset(to, 0, p->taps * p->depth * p->width * sizeof *to);
+    /* A filter's taps usually lie together, so all of them are taken from one part of the depth before the next. */
+    int64_t part = p->taps > 1 ? p->kernels->lanes : p->depth;
+    for (int64_t k = 0; k < p->depth; k += part) {
+        for (int64_t tap = 0; tap < p->taps; tap++) {
+            int64_t offset = start + tap_offset(source, from, p->tap_order ? p->tap_order[tap] : tap) +
+                             k * from->strides[p->depth_axis];
+            p->kernels->copy(
+                &(Matrix){to + (tap / run * run * p->depth + tap % run + k * run) * p->width, run * p->width, 1},
+                &(Matrix){floats_at(from, offset), from->strides[p->depth_axis], from->strides[p->column_axis]},
+                min64(part, p->depth - k), columns);
+        }
+    }
+}
+
+static bool run_pack(const Job *job) {
+    const Panels *p = state_of(job->node);
+    for (int64_t panel = job->box->axis[0].lo; panel < job->box->axis[0].hi; panel++)
+        pack_panel(p, job->node->in[0], job->in, panel, 1, floats_at(job->out, job->out->offset + panel * p->size));
+    return true;
+}
+
+static Cost pack_cost(const Node *node, const Box *box) {
+    (void)node;
+    return (Cost){CYCLE * (double)box_volume(box)};
+}
+
+void offer_pack(Panels *p, int64_t width, Proposal *proposal) {
+    p->width = width;
+    p->size = p->taps * p->depth * width;
+    proposal->packed = SHAPE(p->groups * panels_per_group(p), p->size);
+    proposal->packed_channels = panel_grain(p) <= width ? panel_grain(p) : 0;
+    proposal->pack = (Offer){"pack", .grain = SHAPE(1, p->size), .cost = pack_cost, .run = run_pack, .state = p};
+}
+
+/* Small weights stay in cache whatever the block, and a small block keeps the rows there too. Large ones are read once
+ * per block. */
+int64_t block_rows(const Panels *p) {
+    enum { SMALL_WEIGHTS = 32 << 10, FEW_ROWS = 64, MANY_ROWS = 256 };
+    return p->taps * p->depth * p->columns * p->groups <= SMALL_WEIGHTS ? FEW_ROWS : MANY_ROWS;
+}
+
+int64_t spare_floats(const Panels *p) { return min64(p->depth, DEPTH_BLOCK) * p->width; }
+
+/* One panel times one part of the depth. */
+typedef struct {
+    Gemm gemm;
+    int64_t column, tap, depth; /* where it starts; the depth counts that of earlier groups */
+    bool is_first, is_last;
+} Part;
+
+static void multiply_runs(const Job *job, Runs runs, int64_t rows, const Epilogue *epilogue, const LeftOperand *left,
+                          const Part *part) {
+    Gemm gemm = part->gemm;
+    int last = runs.at.rank - 1;
+    gemm.m = runs.rows;
+    gemm.c_row = job->out->strides[runs.axis];
+    gemm.upcoming_bytes = gemm.upcoming_bytes * runs.rows / rows;
+    int64_t row = 0;
+    do {
+        Shape at = runs.at;
+        if (left->matrix) {
+            at.dim[last] = part->depth;
+            gemm.a = floats_at(left->matrix, offset_at(left->matrix, &at) + part->tap * left->tap_stride);
+            gemm.a_row = left->matrix->strides[runs.axis];
+            gemm.a_step = left->matrix->strides[last];
+        } else {
+            gemm.rows = left->rows + part->tap * left->tap_stride + row;
+            gemm.a_row = part->depth;
+        }
+        at.dim[last] = part->column;
+        gemm.c = floats_at(job->out, offset_at(job->out, &at));
+        gemm.finish = part->is_first ? finish_at(epilogue, job, &at, runs.axis) : (Finish){NULL, gemm.c, gemm.c_row};
+        gemm.finish.lo = part->is_last ? epilogue->lo : -INFINITY;
+        gemm.finish.hi = part->is_last ? epilogue->hi : INFINITY;
+        epilogue->kernels->gemm(&gemm);
+        gemm.upcoming = (const char *)gemm.upcoming + gemm.upcoming_bytes;
+        row += runs.rows;
+    } while (next_run(&runs));
+}
+
+static void pack_part(const Job *job, const Panels *p, Shape at, Part *part, float *spare) {
+    const Tensor *b = &job->in[1];
+    at.dim[p->depth_axis] = part->depth;
+    at.dim[p->column_axis] = part->column;
+    if (part->gemm.n % p->kernels->lanes) memset(spare, 0, spare_floats(p) * sizeof *spare);
+    p->kernels->copy(&(Matrix){spare, p->width, 1},
+                     &(Matrix){floats_at(b, offset_at(b, &at)), b->strides[p->depth_axis], b->strides[p->column_axis]},
+                     part->gemm.depth, part->gemm.n);
+    part->gemm.b = spare;
+}
+
+void multiply_block(const Job *job, const Box *block, const Panels *p, const Epilogue *epilogue,
+                    const LeftOperand *left, float *spare) {
+    Tensor stepped[] = {*job->out, epilogue->addend < 0 ? *job->out : job->in[epilogue->addend],
+                        left->matrix ? *left->matrix : *job->out};
+    Runs runs = first_run(block, stepped, COUNT(stepped));
+    int64_t rows = rows_of(block), depth_step = ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
+    int64_t tap_step = max64(DEPTH_BLOCK / p->depth, 1);
+    Part part = {.gemm = {.a_tap = left->tap_stride, .a_step = 1, .b_step = p->width}};
+    for (part.column = columns_of(block).lo; part.column < columns_of(block).hi; part.column += part.gemm.n) {
+        int64_t group = part.column / p->columns, within = part.column % p->columns;
+        int64_t panel = job->in[1].offset + (group * panels_per_group(p) + within / p->width) * p->size;
+        part.gemm.n = min64(p->width, p->columns - within);
+        for (part.tap = 0; part.tap == 0 || part.tap < left->taps; part.tap += tap_step) {
+            for (int64_t k = 0; k < p->depth; k += depth_step) {
+                part.depth = group * p->depth + k;
+                part.gemm.taps = min64(tap_step, left->taps - part.tap);
+                part.gemm.depth = min64(depth_step, p->depth - k);
+                part.is_first = part.tap == 0 && k == 0;
+                part.is_last = part.tap + tap_step >= left->taps && k + depth_step >= p->depth;
+                if (spare) {
+                    pack_part(job, p, runs.at, &part, spare);
+                } else {
+                    int64_t floats = part.gemm.taps * part.gemm.depth * p->width;
+                    part.gemm.b =
+                        floats_at(&job->in[1], panel + ((left->first_tap + part.tap) * p->depth + k) * p->width);
+                    part.gemm.upcoming = part.gemm.b + floats;
+                    part.gemm.upcoming_bytes = floats * (int64_t)sizeof(float);
+                }
+                multiply_runs(job, runs, rows, epilogue, left, &part);
+            }
+        }
+    }
+}
+
+static double panel_cycles(const Kernels *kernels, int64_t rows, int64_t columns, int64_t depth) {
+    enum { LATENCY = 4, PER_TILE = 20, PER_CALL = 50 };
+    int64_t vectors = ceil_div(columns, kernels->lanes), tiles = ceil_div(rows, kernels->tile_rows[vectors]);
+    double sums = (double)(rows * vectors), loads = (double)(rows + tiles * (vectors + 1));
+    return (double)depth * fmax(fmax(sums, loads) / 2, (double)(LATENCY * tiles)) + sums +
+           (double)(PER_TILE * tiles + PER_CALL);
+}
+
+double gemm_cycles(const Kernels *kernels, int64_t rows, int64_t columns, int64_t width, int64_t depth) {
+    int64_t whole = columns / width, rest = columns % width;
+    return (double)whole * panel_cycles(kernels, rows, width, depth) +
+           (rest ? panel_cycles(kernels, rows, rest, depth) : 0);
+}
+
+double multiply_seconds(const Node *node, const Box *box, const Panels *p, double taps) {
+    enum { PER_BLOCK = 300 };
+    int64_t rows = rows_of(box), columns = length(columns_of(box)), groups = ceil_div(columns, p->columns);
+    int64_t blocks = ceil_div(rows, block_rows(p)), run = ceil_div(rows, blocks);
+    int axis = box->rank - 2;
+    if (length(box->axis[axis]) < node->shape.dim[axis]) run = min64(run, length(box->axis[axis]));
+    int64_t depth = (int64_t)ceil(taps * (double)p->depth), parts = max64(ceil_div(depth, DEPTH_BLOCK), 1);
+    double calls = (double)rows / (double)run * (double)(groups * parts);
+    return CYCLE * ((double)(PER_BLOCK * blocks) +
+                    calls * gemm_cycles(p->kernels, run, columns / groups, p->width, ceil_div(depth, parts)));
+}

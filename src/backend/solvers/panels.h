@@ -1,0 +1,48 @@
+/* Weights as the GEMM microkernel reads them, and the loops around it. */
+#pragma once
+
+#include "backend/elementwise.h"
+
+/* Each group's columns are cut into panels of [tap][depth][width] floats, padded with zeros. */
+typedef struct {
+    const Kernels *kernels;
+    int64_t groups, taps, depth, columns; /* the last two per group */
+    int depth_axis, column_axis;          /* of the source; the groups lie along its last axis */
+    const int64_t *tap_order;             /* each tap's row-major place among the source's; NULL for the same */
+    int64_t width, size;                  /* of a panel */
+} Panels;
+
+/* A whole number of vectors that wastes few lanes, and gives threads equal shares. */
+int64_t panel_width(const Kernels *kernels, int64_t columns);
+
+/* Sets the width and asks for the pack. `panels` must last. */
+void offer_pack(Panels *panels, int64_t width, Proposal *proposal);
+
+/* The columns at which a box may start. */
+int64_t panel_grain(const Panels *panels);
+
+/* Writes one panel, with tap t and depth k at to[t / run * run * depth * width + (t % run + k * run) * width]. */
+void pack_panel(const Panels *panels, const Node *source, const Tensor *from, int64_t panel, int64_t run, float *to);
+
+/* What the rows of a block of the result multiply the panels by. */
+typedef struct {
+    const Tensor *matrix;     /* indexed like the result, apart from the last axis, which is the depth; or else: */
+    const float *const *rows; /* [tap][row of the block], each at depth 0 of group 0 */
+    int64_t tap_stride;       /* in either */
+    int64_t first_tap, taps;
+} LeftOperand;
+
+/* The rows in a block that keeps its operands in cache. */
+int64_t block_rows(const Panels *panels);
+
+/* Fills a block of the result, all but the tail of its epilogue. Input 1 is the pack, unless there is a `spare` of
+ * spare_floats() in which to pack parts of it on the way; it must then be the same matrix for the whole block. */
+void multiply_block(const Job *job, const Box *block, const Panels *panels, const Epilogue *epilogue,
+                    const LeftOperand *left, float *spare);
+int64_t spare_floats(const Panels *panels);
+
+/* Of one call of the microkernel per panel of `width`. */
+double gemm_cycles(const Kernels *kernels, int64_t rows, int64_t columns, int64_t width, int64_t depth);
+
+/* Of multiply_block over a box, with `taps` taps on average. */
+double multiply_seconds(const Node *node, const Box *box, const Panels *panels, double taps);

@@ -1,0 +1,134 @@
+/* Pooling and depthwise convolution, which differ only in what they do with a row of windows. */
+#include "backend/solvers/geometry.h"
+
+typedef struct {
+    Epilogue epilogue;
+    Shape input;
+    Taps taps[IMAGE_RANK];
+    Panels panels; /* depthwise only */
+} Window;
+
+static int64_t input_rows(const Window *w) { return w->taps[DEPTH].size * w->taps[HEIGHT].size; }
+
+typedef struct {
+    const float **rows;
+    void *registers;
+} Scratch;
+
+static Scratch scratch_for(const Window *w, Workspace *workspace) {
+    const float **rows = TAKE(workspace, const float *, input_rows(w));
+    return (Scratch){rows, take_registers(&w->epilogue, workspace)};
+}
+
+static Cost cost(const Node *node, const Box *box) {
+    enum { PER_ROW = 100, PIXELS = 7 };
+    const Window *w = state_of(node);
+    Workspace workspace = {0};
+    scratch_for(w, &workspace);
+    int64_t width = length(box->axis[box->rank - 2]), rows = rows_of(box) / width;
+    int64_t vectors = ceil_div(length(columns_of(box)), w->epilogue.kernels->lanes);
+    if (node->prim == PRIM_CONV) width = round_up(width, PIXELS);
+    double per_vector = 2 + 0.75 * (double)input_rows(w) * (double)w->taps[WIDTH].size;
+    return (Cost){CYCLE * (double)rows * (PER_ROW + per_vector * (double)(width * vectors)) +
+                      tail_seconds(&w->epilogue, box),
+                  workspace.bytes};
+}
+
+static void find_rows(const Window *w, const Tensor *x, const Shape *at, const float **rows) {
+    for (int64_t i = 0; i < w->taps[DEPTH].size; i++) {
+        for (int64_t j = 0; j < w->taps[HEIGHT].size; j++) {
+            int64_t d = tap_position(w->taps[DEPTH], at->dim[DEPTH], i),
+                    h = tap_position(w->taps[HEIGHT], at->dim[HEIGHT], j);
+            *rows++ = is_inside(d, w->input.dim[DEPTH]) && is_inside(h, w->input.dim[HEIGHT])
+                          ? pixel_at(x, at->dim[BATCH], d, h, 0) + at->dim[CHANNEL]
+                          : NULL;
+        }
+    }
+}
+
+static void fill_row(const Job *job, const Window *w, const Shape *at, int64_t pixels, const float **rows) {
+    const Kernels *kernels = w->epilogue.kernels;
+    Taps across = w->taps[WIDTH];
+    find_rows(w, job->in, at, rows);
+    WindowRow row = {
+        .pixels = pixels,
+        .channels = length(job->box->axis[CHANNEL]),
+        .rows = rows,
+        .n_rows = input_rows(w),
+        .in_stride = job->in->strides[WIDTH],
+        .in_width = w->input.dim[WIDTH],
+        .first = tap_position(across, at->dim[WIDTH], 0),
+        .size = across.size,
+        .stride = across.stride,
+        .dilation = across.dilation,
+        .out = floats_at(job->out, offset_at(job->out, at)),
+        .out_stride = job->out->strides[WIDTH],
+    };
+    if (job->node->prim == PRIM_WINDOW) {
+        kernels->pool(&row, job->node->window.fold == FOLD_MAX ? OP_MAX : OP_ADD);
+        return;
+    }
+    row.weight_stride = w->panels.size;
+    row.weights = floats_at(&job->in[1], job->in[1].offset + at->dim[CHANNEL] / kernels->lanes * row.weight_stride);
+    row.finish = finish_at(&w->epilogue, job, at, WIDTH);
+    kernels->depthwise(&row);
+}
+
+static bool run(const Job *given) {
+    enum { BLOCK_ELEMENTS = 4096 };
+    ImageJob lifted;
+    lift_job(given, &lifted);
+    const Job *job = &lifted.job;
+    const Window *w = state_of(job->node);
+    Scratch scratch = scratch_for(w, &(Workspace){job->scratch});
+    int64_t width = length(job->box->axis[WIDTH]);
+    Blocks blocks = first_block(job->box, max64(width, BLOCK_ELEMENTS / length(job->box->axis[CHANNEL])));
+    do {
+        Box starts = blocks.block;
+        for (int axis = WIDTH; axis <= CHANNEL; axis++) starts.axis[axis].hi = starts.axis[axis].lo + 1;
+        Shape at = box_start(&starts);
+        do fill_row(job, w, &at, width, scratch.rows);
+        while (next_index(&starts, &at));
+        run_tail(&w->epilogue, job, &blocks.block, scratch.registers);
+    } while (next_block(&blocks));
+    return true;
+}
+
+static Window *offer_window(const Problem *problem, Proposal *proposal) {
+    Window *w = NEW(problem->pool, Window, 1);
+    w->input = lifted_shape(&problem->node->in[0]->shape);
+    set_offer(proposal, row_grain(problem->node, problem->cpu->kernels->lanes), cost, run, w);
+    proposal->dense_inputs = 1;
+    return w;
+}
+
+static const char *propose_pool(const Problem *problem, Proposal *proposal) {
+    const Node *node = problem->node;
+    if (node->in[0]->dtype != SNUG_F32 || node->window.fold == FOLD_ARGMAX) return "is not a sum or maximum of f32";
+    Window *w = offer_window(problem, proposal);
+    lift_taps(node->window.taps, node->shape.rank, w->taps);
+    return plan_epilogue(problem, false, &w->epilogue);
+}
+
+static const char *propose_depthwise(const Problem *problem, Proposal *proposal) {
+    const Node *node = problem->node;
+    if (node->conv.groups != last_extent(node) || node->conv.groups != last_extent(node->in[0]))
+        return "is not depthwise";
+    Geometry geometry;
+    const char *why_not = find_geometry(problem, &geometry);
+    if (why_not || geometry.is_strided_backward) return why_not ? why_not : "is a strided backward convolution";
+    Window *w = offer_window(problem, proposal);
+    memcpy(w->taps, geometry.classes->taps, sizeof w->taps);
+    /* To the pack, the groups are the columns of one filter. */
+    w->panels = geometry.panels;
+    w->panels.columns = w->panels.groups;
+    w->panels.groups = 1;
+    w->panels.column_axis = node->shape.rank - 1;
+    offer_pack(&w->panels, problem->cpu->kernels->lanes, proposal);
+    why_not = plan_epilogue(problem, true, &w->epilogue);
+    proposal->offer.overwrites = overwritable_addend(&w->epilogue);
+    return why_not;
+}
+
+const Solver pool_solver = {"pool", PRIM_WINDOW, .variants = 1, .propose = propose_pool};
+const Solver depthwise_solver = {"depthwise", PRIM_CONV, .variants = 1, .propose = propose_depthwise};

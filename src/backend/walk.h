@@ -1,0 +1,45 @@
+/* Ways to walk a box, whose last axis is columns and whose other axes together are rows. */
+#pragma once
+
+#include "backend/solver.h"
+
+/* Cuts a box into blocks of all its columns and at most `rows` rows, in row-major order and of even size. */
+typedef struct {
+    Box block;
+    const Box *box;
+    int axis;
+    int64_t step;
+} Blocks;
+
+Blocks first_block(const Box *box, int64_t rows);
+bool next_block(Blocks *blocks);
+
+/* Takes `axis` out of `rest`, with every other axis that continues it evenly in all the tensors, by leaving them length
+ * 1. Returns the length of the line that they form. */
+int64_t take_line(Box *rest, int axis, const Tensor *tensors, int count);
+
+/* The rows of a box, in order, as runs that are evenly spaced in each of some tensors. */
+typedef struct {
+    Box rest;
+    Shape at; /* the first element of the run */
+    int axis; /* whose strides step along it */
+    int64_t rows;
+} Runs;
+
+Runs first_run(const Box *box, const Tensor *tensors, int count);
+static inline bool next_run(Runs *runs) { return next_index(&runs->rest, &runs->at); }
+
+enum { BATCH, DEPTH, HEIGHT, WIDTH, CHANNEL, IMAGE_RANK };
+
+/* A job on channels-last images, seen with all three spatial axes. Weights are left as they are. */
+typedef struct {
+    Job job;
+    Box box;
+    Tensor tensors[MAX_OPERANDS + 1];
+    int64_t strides[MAX_OPERANDS + 1][IMAGE_RANK];
+} ImageJob;
+
+void lift_job(const Job *job, ImageJob *lifted);
+Box lifted_box(const Box *box);
+Shape lifted_shape(const Shape *shape);
+void lift_taps(const Taps *taps, int rank, Taps lifted[IMAGE_RANK]); /* indexed by DEPTH, HEIGHT and WIDTH */

@@ -1,0 +1,166 @@
+/* What the memory passes share. plan.c runs them: alias, chain, bands, in-place, buffers, tasks. */
+#pragma once
+
+#include "passes/passes.h"
+
+/* ---- alias.c: which values share bytes ---- */
+
+/* The bytes of a value, and of its views and the parts that are computed inside it. */
+typedef struct {
+    const Node *root;
+    BufferClass class;
+    int port;
+    int64_t bytes;
+    int first, last; /* the first step of its block that writes it, and the last that uses it; -1 for none */
+} Storage;
+
+typedef struct {
+    Storage *storage;
+    int64_t offset;   /* in elements */
+    int aligned_axes; /* on this many leading axes, its coordinates are the root's */
+} Alias;
+
+/* The steps of a block, in order. */
+typedef struct {
+    const Node **steps;
+    int count;
+} Sequence;
+
+typedef struct {
+    const Graph *graph;
+    PlanOptions options;
+    Alias *aliases; /* by node id */
+    Sequence constants, main;
+} Planner;
+
+/* Fills in the aliases and sequences, and gives the values their final strides. */
+void find_aliases(Planner *planner, Graph *g);
+
+static inline const Alias *alias_of(const Planner *p, const Node *node) { return &p->aliases[node->id]; }
+static inline const Storage *storage_of(const Planner *p, const Node *node) { return alias_of(p, node)->storage; }
+
+/* ---- split.c: sharing a box among threads ---- */
+
+/* How many pieces to cut along each axis. A cut along `avoid` would part rows from the thread that has their
+ * neighbours. */
+Shape choose_split(const Machine *machine, const Node *step, const Box *box, int avoid);
+Box piece_of(const Node *step, const Box *box, const Shape *split, int64_t index);
+
+/* What a box of a step reads and writes, apart from broadcasts. */
+typedef struct {
+    int64_t weights, activations;
+} Traffic;
+
+Traffic traffic_of(const Node *step, const Box *box);
+
+/* ---- chain.c: which steps run together, band by band ---- */
+
+enum { MAX_CHAIN = 32, UNBANDED = -1 };
+
+/* A chain visits the indices of the axes before `axis` one at a time, and `axis` itself a band of rows at a time. */
+typedef struct {
+    int axis;        /* or UNBANDED */
+    int64_t pixels;  /* the least in a band: that is all its axes but the last */
+    bool is_private; /* each thread runs whole bands in windows of its own, instead of a share of every band */
+} Banding;
+
+typedef struct {
+    int first, end; /* steps */
+    Banding banding;
+    int64_t quantum; /* private streams may part at multiples of this many rows; 0 if only between images */
+    double seconds;
+    int64_t bytes; /* an estimate of the arena while it runs */
+} Chain;
+
+/* Every way to run some consecutive steps as one stage, sorted by `end`. */
+typedef struct {
+    Chain *chains;
+    int count;
+} Chains;
+
+Chains find_chains(Pool *pool, const Planner *planner);
+
+/* ---- cover.c: which of them to take ---- */
+
+/* The fastest chains that cover the main block within `bytes`, in order. Some do, from least_bytes() up. */
+Chains fastest_cover(Pool *pool, const Chains *all, int64_t bytes);
+int64_t least_bytes(Pool *pool, const Chains *all, double seconds); /* with which a cover takes no longer than that */
+double total_seconds(const Chains *cover);
+int64_t peak_bytes(const Chains *cover);
+
+/* ---- bands.c: the order of a chain's bands ---- */
+
+typedef struct {
+    int step;
+    Span rows;
+    Span kept; /* the rows of the step's storage that are written and still needed, before this band */
+} Band;
+
+/* One way down some rows of one image. */
+typedef struct {
+    int64_t image; /* counts the indices of the axes before the band axis */
+    Span rows;     /* 0 to INT64_MAX for all */
+    const Band *bands;
+    int n_bands;
+} Sweep;
+
+typedef struct {
+    Sweep *sweeps;
+    int n_sweeps;
+} Stream;
+
+typedef struct {
+    const Planner *planner;
+    const Sequence *sequence;
+    Chain chain;
+    Stream *streams; /* one, unless they are private */
+    int n_streams;
+} Course;
+
+Course plan_course(Pool *pool, const Planner *planner, const Sequence *sequence, const Chain *chain);
+
+int64_t band_rows(const Node *step, Banding banding);
+int64_t count_images(const Node *step, int axis);
+Box band_box(const Node *step, int axis, int64_t image, Span rows);
+
+/* The rows of an input that some rows of a step need, not cut to its extent. */
+Span needed_rows(const Node *step, int input, int axis, Span rows);
+
+/* Whether rows of the input can be told apart in its storage, and each band needs only some, of its own image. */
+bool reads_by_rows(const Planner *planner, const Node *step, int input, int axis);
+bool reads_same_rows(const Node *step, int input, int axis);
+
+/* A temporary that lives and dies within a chain exists only as a window of rows. */
+static inline bool is_windowed(const Storage *storage, const Chain *chain) {
+    return chain->banding.axis != UNBANDED && storage->class == BUFFER_TEMPORARY && storage->first >= chain->first &&
+           storage->last < chain->end;
+}
+
+int64_t row_bytes(const Storage *storage, int axis);
+int64_t window_rows(const Course *course, const Storage *storage);
+
+/* ---- inplace.c ---- */
+
+/* Whether the result of a course's step can be stored over `victim`, whose last reader is in the course. */
+bool may_overwrite(const Course *course, int step, const Storage *victim);
+
+/* The dying temporary that the step's result should be stored over, or NULL. Skips those marked in `taken`, by root id.
+ */
+const Storage *find_victim(const Course *course, int step, const bool *taken);
+
+/* ---- buffers.c and tasks.c ---- */
+
+typedef struct {
+    Pool *pool;
+    const Planner *planner;
+    Plan *plan;
+    int *buffer_of; /* by root id; a private window has a buffer per stream, from this one on */
+} Draft;
+
+/* Gives each storage of a block a buffer. This is the one owner of lifetimes. */
+void assign_buffers(Draft *draft, const Course *courses, int count);
+void report_pairs(Draft *draft, const Course *courses, int count);
+int add_buffer(Draft *draft, Buffer buffer);
+void assign_fixed_buffers(Draft *draft);
+
+Stage make_stage(Draft *draft, const Course *course, int index);

@@ -1,0 +1,147 @@
+/* Runs the memory passes, and searches for the plan that suits the limits. */
+#include <math.h>
+
+#include "passes/memory.h"
+#include "passes/place.h"
+#include "passes/schedule.h"
+
+static int64_t place_arena(Draft *d, int first_buffer) {
+    Buffer **temporaries = NEW(d->pool, Buffer *, d->plan->n_buffers - first_buffer);
+    int count = 0;
+    for (int i = d->plan->n_buffers - 1; i >= first_buffer; i--) temporaries[count++] = &d->plan->buffers[i];
+    return place_buffers(d->pool, temporaries, count, d->planner->options.planner);
+}
+
+static Block make_block(Draft *d, const Sequence *sequence, const Chains *cover) {
+    Course *courses = NEW(d->pool, Course, cover->count);
+    for (int i = 0; i < cover->count; i++) courses[i] = plan_course(d->pool, d->planner, sequence, &cover->chains[i]);
+    int first_buffer = d->plan->n_buffers;
+    assign_buffers(d, courses, cover->count);
+    if (sequence == &d->planner->main) report_pairs(d, courses, cover->count);
+    Block block = {NEW(d->pool, Stage, cover->count), cover->count, .threads = 1};
+    for (int i = 0; i < cover->count; i++) {
+        block.stages[i] = make_stage(d, &courses[i], i);
+        for (int at = 0; at < block.stages[i].n_phases; at++)
+            block.threads = (int)max64(block.threads, block.stages[i].phases[at].n_lanes);
+    }
+    block.arena_bytes = place_arena(d, first_buffer);
+    return block;
+}
+
+/* Large constants are made a few megabytes at a time, so that their source can leave memory meanwhile. */
+static Chains constant_stages(Pool *pool, const Planner *p) {
+    enum { PORTION = 4 << 20 };
+    Chains stages = {NEW(pool, Chain, p->constants.count), p->constants.count};
+    for (int i = 0; i < stages.count; i++) {
+        const Node *step = p->constants.steps[i];
+        stages.chains[i] = (Chain){i, i + 1, {UNBANDED}};
+        if (step->prim != PRIM_PACK || node_bytes(step) <= 2 * PORTION) continue;
+        int64_t panels = ceil_div(PORTION, bytes_of(step->dtype, last_extent(step)));
+        stages.chains[i].banding = (Banding){0, round_up(panels, p->options.machine.threads)};
+    }
+    return stages;
+}
+
+/* In the order in which a run reads them, so that fetching past the end of one brings in the next. */
+static void place_persistent(Draft *d) {
+    bool *placed = NEW(d->pool, bool, d->plan->n_buffers);
+    const Sequence *main = &d->planner->main;
+    for (int at = 0; at < main->count; at++) {
+        for (int i = 0; i < main->steps[at]->n_in; i++) {
+            int id = d->plan->places[main->steps[at]->in[i]->id].buffer;
+            Buffer *buffer = &d->plan->buffers[id];
+            if (buffer->class != BUFFER_PERSISTENT || placed[id]) continue;
+            placed[id] = true;
+            buffer->offset = d->plan->persistent_bytes;
+            d->plan->persistent_bytes = checked_add(d->pool, buffer->offset, round_up(buffer->size, SNUG_ALIGNMENT));
+        }
+    }
+}
+
+/* A plan with the pool that owns it, so that those that lose can be freed. */
+typedef struct {
+    Pool *pool;
+    Plan *plan;
+    int64_t estimate;
+} Attempt;
+
+static Attempt attempt(Pool *parent, const Planner *p, const Chains *all, int64_t bytes) {
+    Pool *pool = pool_child(parent);
+    Draft d = {pool, p, NEW(pool, Plan, 1), NEW(pool, int, p->graph->n_nodes)};
+    Chains cover = fastest_cover(pool, all, bytes), constants = constant_stages(pool, p);
+    Plan *plan = d.plan;
+    plan->graph = p->graph;
+    assign_fixed_buffers(&d);
+    plan->main = make_block(&d, &p->main, &cover);
+    plan->constants = make_block(&d, &p->constants, &constants);
+    plan->threads = (int)max64(plan->main.threads, plan->constants.threads);
+    plan->places = NEW(pool, Place, p->graph->n_nodes);
+    EACH_NODE (node, p->graph)
+        plan->places[node->id] = (Place){d.buffer_of[storage_of(p, node)->root->id], alias_of(p, node)->offset};
+    place_persistent(&d);
+    return (Attempt){pool, plan, peak_bytes(&cover)};
+}
+
+static Attempt smaller(Attempt a, Attempt b) {
+    bool first = a.plan->main.arena_bytes <= b.plan->main.arena_bytes;
+    pool_free(first ? b.pool : a.pool);
+    return first ? a : b;
+}
+
+/* Estimates err both ways, so the smallest plan is looked for a little above the least estimate too. */
+static Attempt smallest(Pool *pool, const Planner *p, const Chains *all, int64_t least) {
+    Attempt best = attempt(pool, p, all, least + least / 4);
+    for (int sixteenths = 3; sixteenths >= 0; sixteenths--) {
+        int64_t bytes = least + least * sixteenths / 16;
+        if (bytes < best.estimate) best = smaller(best, attempt(pool, p, all, bytes));
+    }
+    return best;
+}
+
+int64_t arena_allowance(const PlanOptions *options, const Plan *plan) {
+    int64_t allowed = options->arena_limit > 0 ? options->arena_limit : INT64_MAX;
+    return options->memory_limit > 0 ? min64(allowed, options->memory_limit - plan->persistent_bytes) : allowed;
+}
+
+static Attempt search(Pool *pool, const Planner *p, const Chains *all, Pool *scratch) {
+    enum { MAX_ATTEMPTS = 16 };
+    const double slack = 1.02;
+    if (p->options.arena_limit == SNUG_SMALLEST) return smallest(pool, p, all, least_bytes(scratch, all, INFINITY));
+    Chains fastest = fastest_cover(scratch, all, INT64_MAX);
+    Attempt tried = attempt(pool, p, all, least_bytes(scratch, all, slack * total_seconds(&fastest)));
+    int64_t allowed = arena_allowance(&p->options, tried.plan);
+    if (tried.plan->main.arena_bytes <= allowed) return tried;
+    int64_t least = least_bytes(scratch, all, INFINITY);
+    for (int i = 0; i < MAX_ATTEMPTS && tried.estimate > least && allowed > 0; i++) {
+        double shrink = (double)allowed / (double)tried.plan->main.arena_bytes;
+        int64_t bytes = max64((int64_t)((double)tried.estimate * fmin(fmax(shrink, i ? 0.9 : 0), 0.99)), least);
+        pool_free(tried.pool);
+        tried = attempt(pool, p, all, bytes);
+        if (tried.plan->main.arena_bytes <= allowed) return tried;
+    }
+    pool_free(tried.pool);
+    return smallest(pool, p, all, least);
+}
+
+/* Waking threads takes longer than a tiny graph does. */
+static bool is_tiny(const Planner *p) {
+    double seconds = 0, enough = 4 * p->options.machine.fork_seconds;
+    for (int at = 0; at < p->main.count && seconds < enough; at++) {
+        const Node *step = p->main.steps[at];
+        Box all = whole_box(&step->shape);
+        seconds += step->offer->cost(step, &all).seconds;
+    }
+    return seconds < enough;
+}
+
+Plan *plan_memory(Graph *g, const PlanOptions *options) {
+    schedule(g);
+    Planner planner = {g, *options};
+    find_aliases(&planner, g);
+    if (is_tiny(&planner)) planner.options.machine.threads = 1;
+    Pool *scratch = pool_child(g->pool);
+    Chains all = find_chains(scratch, &planner);
+    Plan *plan = search(g->pool, &planner, &all, scratch).plan;
+    pool_free(scratch);
+    return plan;
+}
