@@ -41,4 +41,5 @@ import('pkgconfig').generate(name: 'snug', description: 'A graph compiler that p
                              libraries: ['-L${libdir}', '-lsnug'], libraries_private: dependencies)
 
 subdir('tools')
+subdir('examples')
 subdir('tests')

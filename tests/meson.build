@@ -1,5 +1,6 @@
 # Each name is a cmocka program, test_NAME.c. The tests that go through the tool are pytest's: see conftest.py.
 c_tests = [
+  'api',
   'file',
   'place',
   'reference',

@@ -6,10 +6,11 @@
 #include "progress.h"
 
 /* Each is defined in the file of its name. */
-extern const Command pack_command, run_command;
+extern const Command bench_command, pack_command, run_command;
 
 static const Command *const commands[] = {
     &run_command,
+    &bench_command,
     &pack_command,
 };
 

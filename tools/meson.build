@@ -1,11 +1,15 @@
 snug_tool = executable('snug', files(
   'args.c',
+  'bench.c',
   'help.c',
+  'load.c',
   'main.c',
+  'operands.c',
   'options.c',
   'pack.c',
   'progress.c',
   'run.c',
+  'seeded.c',
 ), dependencies: snug_internal, c_args: '-DSNUG_VERSION="@0@"'.format(meson.project_version()), install: true)
 
 install_data('completion.bash', rename: 'snug', install_dir: get_option('datadir') / 'bash-completion/completions')

@@ -2,7 +2,7 @@
 
 #include <strings.h>
 
-enum { MOST_THREADS = 4096 };
+enum { MOST_THREADS = 1024 };
 
 const Flag graph_flags[] = {
     {"input", "NAME=FILE.npy", "the value of an input or constant; may be repeated"},

@@ -1,0 +1,4 @@
+# Built as a user would: against the shared library and the public header alone.
+foreach name : ['build_graph', 'run_model']
+  executable(name, name + '.c', dependencies: snug_public)
+endforeach

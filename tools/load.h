@@ -1,0 +1,25 @@
+/* From a command line to a program. */
+#pragma once
+
+#include "formats/npy.h"
+#include "options.h"
+
+/* Turns the failure of a public call into one of the pool. */
+void check(Pool *pool, snug_status status, const snug_error *error);
+
+typedef struct {
+    const char *name;
+    Array array;
+} GivenInput;
+
+typedef struct {
+    GivenInput *inputs;
+    int count;
+} GivenInputs;
+
+GivenInputs given_inputs(const Args *args); /* of each --input */
+
+/* The graph that is the first operand, with the shapes that --shape and --input fix. It is freed with the pool. */
+snug_graph *load_graph(Pool *pool, const Args *args);
+
+snug_program *compile_graph(Pool *pool, const snug_graph *graph, const snug_options *options); /* likewise */

@@ -1,0 +1,80 @@
+#include "seeded.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/hash.h"
+#include "formats/ports.h"
+
+static void merge_role(Role *role, Role more) {
+    role->fan_in = max64(role->fan_in, more.fan_in);
+    if (more.indexes) role->indexes = role->indexes ? min64(role->indexes, more.indexes) : more.indexes;
+    role->positive |= more.positive;
+}
+
+static bool needs_positive(Opcode op, int arg) {
+    if (op == OP_DIV || op == OP_REM) return arg == 1;
+    return arg == 0 && (op == OP_SQRT || op == OP_LOG || op == OP_LOG1P || op == OP_POW);
+}
+
+/* A map hands its own role back to its operands, as when weights are converted or a variance gets its epsilon. */
+static void trace_map(const Node *map, Role *roles) {
+    Role by_instr[MAX_INSTRS] = {0};
+    by_instr[map->expr.count - 1] = roles[map->id];
+    for (int i = map->expr.count - 1; i >= 0; i--) {
+        const Instr *instr = &map->expr.instrs[i];
+        if (instr->op == OP_LOAD) merge_role(&roles[map->in[instr->imm.i]->id], by_instr[i]);
+        for (int arg = 0; arg < arity(instr->op); arg++) {
+            merge_role(&by_instr[instr->arg[arg]], by_instr[i]);
+            by_instr[instr->arg[arg]].positive |= needs_positive(instr->op, arg);
+        }
+    }
+}
+
+static Role second_operand_role(const Node *node) {
+    const Node *first = node->in[0], *second = node->in[1];
+    if (node->prim == PRIM_MATMUL) return (Role){.fan_in = last_extent(first)};
+    if (node->prim == PRIM_CONV) return (Role){.fan_in = volume(&second->shape) / max64(last_extent(second), 1)};
+    return (Role){.indexes = first->shape.dim[node->along.axis]};
+}
+
+Role *input_roles(const Graph *g) {
+    Role *roles = NEW(g->pool, Role, g->n_nodes), *by_port = NEW(g->pool, Role, g->n_inputs);
+    for (int id = g->n_nodes - 1; id >= 0; id--) {
+        const Node *node = g->nodes[id];
+        switch (node->prim) {
+        case PRIM_INPUT: merge_role(&by_port[node->port], roles[id]); break;
+        case PRIM_MAP: trace_map(node, roles); break;
+        case PRIM_MATMUL:
+        case PRIM_CONV:
+        case PRIM_GATHER:
+        case PRIM_SCATTER: merge_role(&roles[node->in[1]->id], second_operand_role(node)); break;
+        default:
+            for (int i = 0; i < node->n_in && !is_step(node); i++) merge_role(&roles[node->in[i]->id], roles[id]);
+        }
+    }
+    return by_port;
+}
+
+/* `uniform` is in [0, 1). Floats have unit variance, and keep it through a product with weights. */
+static Number seeded_number(Dtype dtype, Role role, double uniform) {
+    if (is_float(dtype)) {
+        double scale = 1 / sqrt((double)max64(role.fan_in, 1));
+        return (Number){.f = scale * (role.positive ? 0.5 + uniform : sqrt(3) * (2 * uniform - 1))};
+    }
+    /* Narrow integers are quantised values; wide ones are masks, counts and zero points. */
+    bool narrow = dtypes[dtype].bits <= 8;
+    int64_t lowest = narrow && !role.indexes ? max64(dtypes[dtype].lowest, -8) : 0;
+    int64_t highest = min64(dtypes[dtype].highest, role.indexes ? role.indexes - 1 : narrow ? 8 : 1);
+    if (role.positive) lowest = min64(1, highest);
+    return (Number){.i = lowest + (int64_t)(uniform * (double)(highest - lowest + 1))};
+}
+
+void fill_seeded(const snug_tensor *port, Role role, uint64_t seed, void *data) {
+    unsigned name_hash;
+    HASH_VALUE(port->name, strlen(port->name), name_hash);
+    uint64_t mixed = (seed + name_hash) * 0x9e3779b97f4a7c15; /* so that close seeds give unlike streams */
+    unsigned short state[3] = {mixed >> 16, mixed >> 32, mixed >> 48};
+    for (Cursor c = first_element(port); !c.done; next_element(&c))
+        store_number(port->dtype, data, c.offset, seeded_number(port->dtype, role, erand48(state)));
+}
