@@ -113,12 +113,19 @@ static bool may_borrow(const Node *node) {
     return node->constant && (node->prim == PRIM_MAP || node->prim == PRIM_PACK);
 }
 
-static Value read_twins(Graph *g, Value node, void *context) {
-    Ownership *owners = context, *own = &owners[node->id];
-    if (own->wanted) own->twin = is_view(node) ? same_view(g, node, owners[node->in[0]->id].twin) : copy(g, node);
-    for (int i = 0; i < node->n_in && is_step(node) && !may_borrow(node); i++)
-        if (owners[node->in[i]->id].borrowed) node->in[i] = owners[node->in[i]->id].twin;
-    return KEEP;
+static void read_twins(Graph *g, Ownership *owners) {
+    const Graph before = *g;
+    g->nodes = NULL;
+    g->n_nodes = 0;
+    EACH_NODE (node, &before) {
+        APPEND(g->pool, g->nodes, g->n_nodes, node);
+        Ownership *own = &owners[node->id];
+        g->origin = node->origin;
+        if (own->wanted) own->twin = is_view(node) ? same_view(g, node, owners[node->in[0]->id].twin) : copy(g, node);
+        for (int i = 0; i < node->n_in && is_step(node) && !may_borrow(node); i++)
+            if (owners[node->in[i]->id].borrowed) node->in[i] = owners[node->in[i]->id].twin;
+    }
+    sweep(g);
 }
 
 void own_constants(Graph *g) {
@@ -133,5 +140,5 @@ void own_constants(Graph *g) {
             input->wanted |= input->borrowed && (is_view(node) ? owners[id].wanted : !may_borrow(node));
         }
     }
-    rewrite(g, read_twins, owners);
+    read_twins(g, owners);
 }
