@@ -18,3 +18,12 @@ foreach name : c_tests
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka])
   test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive'])
 endforeach
+
+# These compile and run sketched graphs against the reference.
+differential = static_library('differential', 'differential/random_graph.c', 'differential/sketch.c',
+                              'differential/trial.c', dependencies: snug_internal)
+foreach name : ['memory', 'random']
+  program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka],
+                       link_with: differential)
+  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive'])
+endforeach

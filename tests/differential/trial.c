@@ -1,0 +1,169 @@
+#include "trial.h"
+
+#include <math.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "../dice.h"
+#include "graph/reference.h"
+
+enum { POISON = 0xFF }; /* NaN in every float type */
+
+typedef struct {
+    char *start;
+    int64_t bytes;
+} Pages;
+
+static void unmap(void *pages) { munmap(((Pages *)pages)->start, ((Pages *)pages)->bytes); }
+static void free_program(void *program) { snug_program_free(program); }
+
+/* Poisoned memory, or else a read-only copy of `fixed`. */
+static void *guarded(const Trial *t, int64_t bytes, const void *fixed) {
+    int64_t page = getpagesize(), inside = round_up(bytes, page);
+    char *start = mmap(NULL, inside + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) fail(t->pool, SNUG_NO_MEMORY, "cannot map %lld bytes", (long long)bytes);
+    pool_defer(t->pool, unmap, pool_copy(t->pool, &(Pages){start, inside + 2 * page}, 1, sizeof(Pages)));
+    mprotect(start + page, inside, PROT_READ | PROT_WRITE);
+    char *memory = start + page + (t->seed % 4 ? inside - bytes : 0);
+    if (!fixed) return memset(memory, POISON, bytes);
+    memcpy(memory, fixed, bytes);
+    mprotect(start + page, inside, PROT_READ);
+    return memory;
+}
+
+static int64_t bytes_in(const snug_tensor *tensor) { return (int64_t)snug_tensor_bytes(tensor); }
+
+/* A number that the sketch has noted in a tensor's description. */
+static double noted(const Trial *t, const char *name, const char *key, double fallback) {
+    size_t index, k;
+    const json_t *op, *tensor;
+    json_array_foreach(json_object_get(t->graph, "graph"), index, op) for (int side = 0; side < 2; side++)
+        json_array_foreach(
+            json_object_get(op, side ? "outputs" : "inputs"), k,
+            tensor) if (json_integer_value(json_object_get(tensor, "id")) == strtol(name, NULL, 10) &&
+                        json_object_get(tensor, key)) return json_number_value(json_object_get(tensor, key));
+    return fallback;
+}
+
+static const void *values_of(const Trial *t, const snug_tensor *tensor) {
+    Dice dice = seeded_dice(t->seed << 16 | strtol(tensor->name, NULL, 10));
+    double scale = noted(t, tensor->name, "scale", 1);
+    void *data = NEW(t->pool, char, bytes_in(tensor));
+    for (int64_t i = 0; i < bytes_in(tensor) * 8 / dtypes[tensor->dtype].bits; i++)
+        store_number(tensor->dtype, data, i,
+                     is_float(tensor->dtype) ? (Number){.f = scale * (2 * erand48(dice.state) - 1)}
+                                             : (Number){.i = roll(&dice, -9, 9)});
+    return guarded(t, bytes_in(tensor), data);
+}
+
+Trial start_trial(Pool *pool, const json_t *graph, uint64_t seed) {
+    Trial t = {pool, graph, seed, read_sketch(pool, graph)};
+    const Graph *ports = expand(pool, t.model);
+    for (int i = 0; i < ports->n_inputs; i++) {
+        const snug_tensor *port = &ports->inputs[i].tensor;
+        ModelTensor *known = model_tensor(t.model, port->name);
+        Dice dice = seeded_dice(seed + strtol(port->name, NULL, 10));
+        if (port->constant && !known->tensor.strided && one_in(&dice, 2)) known->data = values_of(&t, port);
+    }
+    Graph *g = expand(pool, t.model);
+    const void **inputs = NEW(pool, const void *, g->n_inputs);
+    for (int i = 0; i < g->n_inputs; i++) inputs[i] = values_of(&t, &g->inputs[i].tensor);
+    t.expected = NEW(pool, void *, g->n_outputs);
+    for (int i = 0; i < g->n_outputs; i++) t.expected[i] = guarded(&t, bytes_in(&g->outputs[i].tensor), NULL);
+    reference_run(g, inputs, t.expected);
+    return t;
+}
+
+/* Gaps in a port's layout hold the poison on both sides. */
+static void compare(const Trial *t, const snug_tensor *port, const void *found, const void *expected) {
+    int64_t count = bytes_in(port) * 8 / dtypes[port->dtype].bits;
+    double largest = 1;
+    for (int64_t i = 0; i < count; i++)
+        largest = fmax(largest, fabs(as_double(port->dtype, load_number(port->dtype, expected, i))));
+    double allowed = largest * noted(t, port->name, "tolerance", 0);
+    for (int64_t i = 0; i < count; i++) {
+        double x = as_double(port->dtype, load_number(port->dtype, found, i));
+        double y = as_double(port->dtype, load_number(port->dtype, expected, i));
+        if (x != y && !(fabs(x - y) <= allowed) && !(isnan(x) && isnan(y)))
+            fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s is %.9g, not %.9g", (long long)i, port->name, x, y);
+    }
+}
+
+static void require_same_bits(const Trial *t, Outcome a, void *const *outputs, const char *when) {
+    for (size_t i = 0; i < snug_output_count(a.program); i++) {
+        const snug_tensor *port = snug_output(a.program, i);
+        if (memcmp(a.outputs[i], outputs[i], bytes_in(port)) != 0)
+            fail(t->pool, SNUG_INTERNAL, "tensor %s has other bits %s", port->name, when);
+    }
+}
+
+static void check(const Trial *t, snug_status status, const snug_error *error) {
+    if (status) fail(t->pool, status, "%s", error->message);
+}
+
+static void **execute(const Trial *t, const snug_program *program, const void **given, bool in_place) {
+    const void **inputs = pool_copy(t->pool, given, (int64_t)snug_input_count(program), sizeof *given);
+    void **outputs = NEW(t->pool, void *, snug_output_count(program));
+    for (size_t i = 0; i < snug_output_count(program); i++)
+        outputs[i] = guarded(t, bytes_in(snug_output(program, i)), NULL);
+    size_t n_pairs;
+    const snug_inplace_pair *pairs = snug_inplace_pairs(program, &n_pairs);
+    for (size_t i = 0; in_place && i < n_pairs; i++) {
+        const snug_tensor *port = snug_output(program, pairs[i].output);
+        Shape shape = shape_from(port->rank, port->shape);
+        if (bytes_of(port->dtype, volume(&shape)) < bytes_in(port)) continue; /* its gaps would lose their poison */
+        inputs[pairs[i].input] = memcpy(outputs[pairs[i].output], given[pairs[i].input], bytes_in(port));
+    }
+    snug_error error;
+    void *arena = guarded(t, round_up((int64_t)snug_arena_bytes(program), SNUG_ALIGNMENT), NULL);
+    check(t, snug_execute(program, inputs, outputs, arena, &error), &error);
+    return outputs;
+}
+
+Outcome run_trial(const Trial *t, snug_options options) {
+    Pool *pool = t->pool;
+    const char *place =
+        pool_printf(pool, "--threads %d --planner %s --arena-limit %lld --solver %s --isa %s", options.threads,
+                    (const char *[]){"packed", "refcount", "none"}[options.planner], (long long)options.arena_limit,
+                    options.solver ? options.solver : "any", options.isa ? options.isa : "any");
+    set_place(pool, place);
+    Outcome outcome;
+    snug_error error;
+    options.caller_arena = true;
+    check(t, snug_compile(t->model, &options, &outcome.program, &error), &error);
+    pool_defer(pool, free_program, outcome.program);
+    const snug_program *program = outcome.program;
+    if (options.arena_limit > 0 && (int64_t)snug_arena_bytes(program) > options.arena_limit)
+        fail(pool, SNUG_INTERNAL, "the arena has %zu bytes", snug_arena_bytes(program));
+
+    const void **inputs = NEW(pool, const void *, snug_input_count(program));
+    for (size_t i = 0; i < snug_input_count(program); i++) inputs[i] = values_of(t, snug_input(program, i));
+    check(t, snug_bind(outcome.program, inputs, &error), &error);
+    for (size_t i = 0; i < snug_input_count(program); i++)
+        if (snug_input(program, i)->constant) inputs[i] = NULL;
+    outcome.outputs = execute(t, program, inputs, false);
+    for (size_t i = 0; i < snug_output_count(program); i++)
+        compare(t, snug_output(program, i), outcome.outputs[i], t->expected[i]);
+    require_same_bits(t, outcome, execute(t, program, inputs, true), "in a second run, with the pairs in place");
+    return outcome;
+}
+
+void run_trials(const Trial *t) {
+    static const char *const isas[] = {NULL, "avx2", "baseline"};
+    static const char *const solvers[] = {"implicit_gemm", "winograd", "winograd:1", "reference"};
+    Dice dice = seeded_dice(~t->seed);
+    snug_options options = {.threads = roll(&dice, 1, 4), .isa = isas[roll(&dice, 0, COUNT(isas) - 1)]};
+    Outcome usual = run_trial(t, options);
+
+    snug_options other = options;
+    other.threads = roll(&dice, 1, 7);
+    other.planner = roll(&dice, SNUG_PLANNER_PACKED, SNUG_PLANNER_NONE);
+    require_same_bits(t, usual, run_trial(t, other).outputs, "than with another planner and thread count");
+
+    if (one_in(&dice, 2)) options.solver = solvers[roll(&dice, 0, COUNT(solvers) - 1)];
+    if (one_in(&dice, 6)) options.planner = other.planner;
+    options.arena_limit = SNUG_SMALLEST;
+    int64_t least = (int64_t)snug_arena_bytes(run_trial(t, options).program);
+    options.arena_limit = roll(&dice, least, max64(least, (int64_t)snug_arena_bytes(usual.program)));
+    run_trial(t, options);
+}
