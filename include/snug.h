@@ -211,6 +211,29 @@ SNUG_API snug_status snug_bind(snug_program *program, const void *const *inputs,
 SNUG_API snug_status snug_execute(const snug_program *program, const void *const *inputs, void *const *outputs,
                                   void *arena, snug_error *error);
 
+/* ---- Dumps: see docs/dump.md ---- */
+
+/* All zeros means the plan as text. */
+typedef struct {
+    const char *format;      /* text, json, csv, dot or html */
+    const char *title;       /* such as the model's file name */
+    const char *why;         /* instead of the plan, says as text where this tensor lives, and why */
+    const snug_graph *graph; /* the program's source, if it is at hand: html then shows other arena limits too */
+    void *const *outputs;    /* if not NULL, runs on these and `inputs` for a second, and adds each step's time */
+    const void *const *inputs;
+} snug_dump_options;
+
+/* Describes the plan, in UTF-8 that the caller frees with snug_text_free. Unless it is to be timed, the program may be
+ * a plan only. On failure *text is NULL. */
+SNUG_API snug_status snug_dump(const snug_program *program, const snug_dump_options *options, char **text,
+                               snug_error *error);
+
+/* The same for the graph of primitives after a pass of the compiler, as text (or NULL), json or dot. */
+SNUG_API snug_status snug_dump_graph(const snug_graph *graph, const snug_options *options, const char *after_pass,
+                                     const char *format, char **text, snug_error *error);
+
+SNUG_API void snug_text_free(char *text);
+
 #ifdef __cplusplus
 }
 #endif

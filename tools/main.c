@@ -6,11 +6,12 @@
 #include "progress.h"
 
 /* Each is defined in the file of its name. */
-extern const Command bench_command, pack_command, run_command;
+extern const Command dump_command, bench_command, pack_command, run_command;
 
 static const Command *const commands[] = {
     &run_command,
     &bench_command,
+    &dump_command,
     &pack_command,
 };
 

@@ -1,6 +1,7 @@
 snug_tool = executable('snug', files(
   'args.c',
   'bench.c',
+  'dump.c',
   'help.c',
   'load.c',
   'main.c',

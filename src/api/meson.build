@@ -1,8 +1,9 @@
 sources += files(
   'blocks.c',
   'compile.c',
+  'dump.c',
+  'graph.c',
   'pipeline.c',
   'profile.c',
   'run.c',
-  'graph.c',
 )

@@ -9,3 +9,5 @@ sources += files(
   'ports.c',
   'protobuf.c',
 )
+
+subdir('dump')

@@ -42,3 +42,7 @@ int64_t arena_allowance(const PlanOptions *options, const Plan *plan);
 
 /* Replays the plan and fails unless every read finds the value it expects, whatever the order of the lanes. */
 void verify_plan(Pool *pool, const Plan *plan);
+
+/* For comparison: the arena of a planned graph with the same solvers and order, if each step ran over whole tensors and
+ * they were placed by `planner`. */
+int64_t whole_tensor_arena(Pool *pool, const Plan *plan, snug_planner planner);
