@@ -129,14 +129,18 @@ static void norm_line(const Step *step, Shape index, Line x, int64_t count) {
     Folding f = start_fold(softmax ? FOLD_MAX : FOLD_SUM, SNUG_F32);
     for (int64_t i = 0; i < count; i++) fold_in(&f, get(x, i), i);
     double centre = softmax ? f.value.f : kind == NORM_LAYER ? f.value.f / (double)count : 0, total = 0;
+    int64_t maxima = 0; /* their ones are kept apart, where they cannot swamp the rest of a logarithm's sum */
     for (int64_t i = 0; i < count; i++) {
         double centred = get(x, i).f - centre;
-        total += softmax ? exp(centred) : centred * centred;
+        maxima += softmax && centred == 0;
+        total += softmax && centred != 0 ? exp(centred) : centred * centred;
     }
+    double log_total = log1p(total + (double)(maxima - 1));
+    total += (double)maxima;
     double deviation = sqrt(total / (double)count + step->node->norm.epsilon);
     for (int64_t i = 0; i < count; i++) {
         double centred = get(x, i).f - centre;
-        double y = kind == NORM_SOFTMAX ? exp(centred) / total : softmax ? centred - log(total) : centred / deviation;
+        double y = kind == NORM_SOFTMAX ? exp(centred) / total : softmax ? centred - log_total : centred / deviation;
         index.dim[index.rank - 1] = i;
         finish_element(step, &index, (Number){.f = y});
     }

@@ -18,7 +18,8 @@ static double fallback(const Call *call, const char *name) {
 
 int64_t attr_int(const Call *call, const char *name) {
     const ModelAttr *given = find_attr(call, name);
-    return given ? given->attr.ints[0] : (int64_t)fallback(call, name);
+    if (!given) return (int64_t)fallback(call, name);
+    return find_spec(call->row, name)->kind == FLAG ? given->attr.ints[0] != 0 : given->attr.ints[0];
 }
 
 double attr_float(const Call *call, const char *name) {

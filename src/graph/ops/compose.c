@@ -153,12 +153,13 @@ Value coordinates(Graph *g, Dtype dtype, const Node *like, int axis) {
 }
 
 Value pad_axis(Graph *g, Value x, int axis, int64_t before, int64_t after, Value fill) {
-    int64_t kept = checked_add(g->pool, extent_of(x, axis), checked_add(g->pool, min64(before, 0), min64(after, 0)));
-    REQUIRE(g, kept >= 0, "the padding cuts more than axis %d of shape %s holds", axis, shape_of(g, x));
-    x = slice(g, x, axis, -min64(before, 0), kept, 1);
+    int64_t end = checked_add(g->pool, before, extent_of(x, axis)), total = checked_add(g->pool, end, after);
+    REQUIRE(g, total >= 0, "the padding cuts more than axis %d of shape %s holds", axis, shape_of(g, x));
+    Span kept = {clamp64(before, 0, total), clamp64(end, 0, total)};
     Shape head = x->shape, tail = x->shape;
-    head.dim[axis] = max64(before, 0);
-    tail.dim[axis] = max64(after, 0);
+    head.dim[axis] = kept.lo;
+    tail.dim[axis] = total - kept.hi;
+    x = slice(g, x, axis, length(kept) ? kept.lo - before : 0, length(kept), 1);
     return concat(g, (Value[]){broadcast(g, fill, head), x, broadcast(g, fill, tail)}, 3, axis);
 }
 

@@ -20,8 +20,11 @@ static Value type_cast(Graph *g, const Call *call) {
 static Value onnx_cast(Graph *g, const Call *call) {
     Value x = call->in[0];
     Dtype to = call->in[1] ? call->in[1]->dtype : onnx_dtype(g->pool, attr_int(call, "to"));
-    /* A float beyond a 4-bit range wraps, as it does in the ONNX package, which goes through a wider integer. */
-    return convert(g, call, is_float(x->dtype) && dtypes[to].bits == 4 ? cast(g, x, SNUG_S32) : x, to);
+    /* ONNX leaves a float beyond an integer type undefined. For the 4-bit types, its tests want 0. */
+    if (is_float(x->dtype) && dtypes[to].bits == 4)
+        x = keep_if(g, both(g, above(g, x, (double)dtypes[to].lowest - 1), below(g, x, (double)dtypes[to].highest + 1)),
+                    x, 0);
+    return convert(g, call, x, to);
 }
 
 /* ---- Scales and zero points ---- */
@@ -133,13 +136,13 @@ static Value dequantize(Graph *g, const Call *call) {
                    x->shape);
 }
 
-/* The range always includes 0. If it is nothing else, any scale will do. */
+/* The range always includes 0. If it is nothing else, the scale is 1. */
 static Value quantize_by_range(Graph *g, const Call *call) {
     Value x = call->in[0], all = flatten(g, x);
     Value lo = clamp(g, reduce(g, FOLD_MIN, all, 1), -INFINITY, 0),
           hi = clamp(g, reduce(g, FOLD_MAX, all, 1), 0, INFINITY);
     Value width = to_scalar(g, sub(g, hi, lo));
-    Value scale = call->out[1] = with_scalar(g, OP_DIV, keep_if(g, above(g, width, 0), width, 1), UINT8_MAX);
+    Value scale = call->out[1] = with_scalar(g, OP_DIV, keep_if(g, above(g, width, 0), width, UINT8_MAX), UINT8_MAX);
     call->out[2] = to_levels(g, call, divide(g, negate(g, to_scalar(g, lo)), scale), NULL, SNUG_U8);
     return to_levels(g, call, divide(g, x, scale), cast(g, call->out[2], SNUG_F32), SNUG_U8);
 }

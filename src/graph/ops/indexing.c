@@ -50,13 +50,14 @@ static Value listed_positions(Graph *g, const Node *x, Value indices, int batch_
     int last = rank_of(indices) - 1;
     int64_t depth = last_extent(indices);
     REQUIRE(g,
-            batch_rank >= 0 && batch_rank <= last && depth > 0 && depth <= rank_of(x) - batch_rank &&
+            batch_rank >= 0 && batch_rank <= last && depth <= rank_of(x) - batch_rank &&
                 !memcmp(x->shape.dim, indices->shape.dim, batch_rank * sizeof(int64_t)),
             "indices of shape %s do not suit shape %s", shape_of(g, indices), shape_of(g, x));
     indices = merge_axes(g, merge_axes(g, indices, batch_rank, last), 0, batch_rank);
     Value parts[MAX_RANK];
     for (int i = 0; i < depth; i++) parts[batch_rank + i] = slice(g, indices, 2, i, 1, 1);
-    return flat_positions(g, x, parts, batch_rank, batch_rank + (int)depth);
+    Value positions = flat_positions(g, x, parts, batch_rank, batch_rank + (int)depth);
+    return broadcast(g, positions, SHAPE(extent_of(indices, 0), extent_of(indices, 1), 1));
 }
 
 /* The shape of the slices that such indices pick, side by side. */
@@ -75,8 +76,19 @@ static Value gather_listed(Graph *g, const Call *call) {
     return reshape(g, gather(g, slices, positions, 1), listed_shape(g, x, indices, batch_rank));
 }
 
-static Fold scatter_fold(const Call *call) {
-    return (Fold[]){FOLD_REPLACE, FOLD_SUM, FOLD_PRODUCT, FOLD_MAX, FOLD_MIN}[attr_choice(call, "reduction")];
+/* A mean includes the old element, and rounds an integer down. */
+static Value scatter_as_asked(Graph *g, const Call *call, Value x, Value indices, Value updates, int axis) {
+    if (!attr_is(call, "reduction", "mean")) {
+        static const Fold folds[] = {FOLD_REPLACE, FOLD_SUM, FOLD_PRODUCT, FOLD_MAX, FOLD_MIN};
+        return scatter(g, folds[attr_choice(call, "reduction")], x, indices, updates, axis);
+    }
+    check_same_type(g, x, updates);
+    Dtype wide = is_float(x->dtype) ? wide_float(x->dtype) : SNUG_S64;
+    Value sums = scatter(g, FOLD_SUM, cast(g, x, wide), indices, cast(g, updates, wide), axis);
+    Value counts =
+        scatter(g, FOLD_SUM, filled(g, wide, x->shape, 1), indices, filled(g, wide, updates->shape, 1), axis);
+    if (!is_float(wide)) sums = where(g, below(g, sums, 0), add(g, sums, one_minus(g, counts)), sums);
+    return cast(g, divide(g, sums, counts), x->dtype);
 }
 
 static Value scatter_listed(Graph *g, const Call *call) {
@@ -84,17 +96,17 @@ static Value scatter_listed(Graph *g, const Call *call) {
     require_shape(g, call->in[2], listed_shape(g, x, indices, 0), "the tensor of updates");
     Value slices = with_rank(g, as_matrices(g, x, 0, (int)last_extent(indices)), 3);
     Value updates = with_rank(g, as_matrices(g, call->in[2], 0, rank_of(indices) - 1), 3);
-    return reshape(g, scatter(g, scatter_fold(call), slices, positions, updates, 1), x->shape);
+    return reshape(g, scatter_as_asked(g, call, slices, positions, updates, 1), x->shape);
 }
 
 static Value scatter_elements(Graph *g, const Call *call) {
     Value x = call->in[0], indices = call->in[1], updates = call->in[2], parts[MAX_RANK];
     int axis = attr_axis(call, "axis");
     require_shape(g, updates, indices->shape, "the tensor of updates");
-    if (covered_part(g, x, indices, axis) == x) return scatter(g, scatter_fold(call), x, indices, updates, axis);
+    if (covered_part(g, x, indices, axis) == x) return scatter_as_asked(g, call, x, indices, updates, axis);
     for (int i = 0; i < rank_of(x); i++) parts[i] = i == axis ? indices : coordinates(g, SNUG_S64, indices, i);
     Value positions = flatten(g, flat_positions(g, x, parts, 0, rank_of(x)));
-    return reshape(g, scatter(g, scatter_fold(call), flatten(g, x), positions, flatten(g, updates), 0), x->shape);
+    return reshape(g, scatter_as_asked(g, call, flatten(g, x), positions, flatten(g, updates), 0), x->shape);
 }
 
 static Value update_cache(Graph *g, const Call *call) {
@@ -156,7 +168,7 @@ static Value compress(Graph *g, const Call *call) {
 #define FIRST_AXIS \
     { "axis", INT, 0 }
 #define FOLDS \
-    { "reduction", ONE_OF("none|add|mul|max|min") }
+    { "reduction", ONE_OF("none|add|mul|max|min|mean") }
 
 const Op indexing_ops[] = {
     {NULL, "Gather", gather_slices, "x indices", ATTRS(FIRST_AXIS), ANY_TYPE},

@@ -57,18 +57,26 @@ static Value max_pool_backward(Graph *g, const Call *call) {
     return from_channels_last(g, call, reshape(g, dx, x->shape));
 }
 
-/* The indices refer to the shape that the attributes imply; a larger output is that one, padded. */
+static Shape unpooled_shape(Graph *g, const Call *call) {
+    Shape shape = call->in[0]->shape;
+    if (call->in[2]) return stated_shape(g, call, 2, NULL, shape.rank);
+    int rank = shape.rank - 2;
+    REQUIRE(g, rank > 0 && 2 * rank <= MAX_RANK, "it takes 1 to %d spatial axes", MAX_RANK / 2);
+    Shape kernel = attr_per_axis(g, call, "kernel_shape", rank, 1),
+          strides = attr_per_axis(g, call, "strides", rank, 1);
+    Shape pads = attr_per_axis(g, call, "pads", 2 * rank, 0);
+    for (int i = 0; i < rank; i++) {
+        int64_t full = checked_add(g->pool, checked_mul(g->pool, shape.dim[i + 2] - 1, strides.dim[i]), kernel.dim[i]);
+        shape.dim[i + 2] =
+            checked_add(g->pool, full, checked_mul(g->pool, checked_add(g->pool, pads.dim[i], pads.dim[rank + i]), -1));
+    }
+    return shape;
+}
+
 static Value max_unpool(Graph *g, const Call *call) {
-    Value x = call->in[0];
-    Shape kernel = to_shape(g->pool, attr_ints(call, "kernel_shape")), shape = x->shape;
-    Geometry geometry = spread(g, call, kernel, spatial_shape(g, to_channels_last(g, call, x)));
-    memcpy(shape.dim + 2, geometry.extents, geometry.rank * sizeof *shape.dim);
-    Value zeros = flatten(g, filled(g, x->dtype, shape, 0));
-    Value y = reshape(g, scatter(g, FOLD_REPLACE, zeros, flatten(g, call->in[1]), flatten(g, x), 0), shape);
-    Shape wanted = call->in[2] ? stated_shape(g, call, 2, NULL, shape.rank) : shape;
-    for (int axis = 0; axis < shape.rank; axis++)
-        y = pad_axis(g, y, axis, 0, wanted.dim[axis] - shape.dim[axis], scalar_like(g, y, 0));
-    return y;
+    Value zeros = filled(g, call->in[0]->dtype, unpooled_shape(g, call), 0);
+    Value y = scatter(g, FOLD_REPLACE, flatten(g, zeros), flatten(g, call->in[1]), flatten(g, call->in[0]), 0);
+    return reshape(g, y, zeros->shape);
 }
 
 /* ---- Averages ---- */
@@ -76,7 +84,7 @@ static Value max_unpool(Graph *g, const Call *call) {
 /* One over the number of taps that count in each window. Where that varies, pooling ones counts them. */
 static Value tap_shares(Graph *g, const Call *call, const Node *x, Geometry geometry) {
     bool counts_padding = is_onnx(call) ? attr_int(call, "count_include_pad") : !attr_int(call, "exclude_pad");
-    bool varies = false;
+    bool varies = false, is_dilated = false;
     double taps_per_window = 1;
     Shape counted = x->shape;
     counted.dim[0] = counted.dim[counted.rank - 1] = 1;
@@ -88,9 +96,13 @@ static Value tap_shares(Graph *g, const Call *call, const Node *x, Geometry geom
         }
         int64_t last_tap = (geometry.extents[i] - 1) * taps->stride + (taps->size - 1) * taps->dilation;
         varies |= taps->pad || last_tap >= counted.dim[i + 1];
+        is_dilated |= taps->dilation > 1;
         taps_per_window *= (double)taps->size;
     }
-    if (!varies || (counts_padding && !is_onnx(call))) return scalar(g, x->dtype, 1 / taps_per_window);
+    /* Taps that rounding up puts beyond the padding do not count in the frameworks that export to ONNX. None of them
+     * has a dilated average, which therefore follows the ONNX package. */
+    bool counts_all = counts_padding && (!is_onnx(call) || is_dilated);
+    if (!varies || counts_all) return scalar(g, x->dtype, 1 / taps_per_window);
     return reciprocal(g, pool(g, FOLD_SUM, filled(g, x->dtype, counted, 1), &geometry));
 }
 

@@ -30,7 +30,7 @@ static Value matrix_product(Graph *g, const Call *call) {
 }
 
 static Value gemm(Graph *g, const Call *call) {
-    require_rank(g, call->in[0], 2, "a");
+    if (call->op->opset < 29) require_rank(g, call->in[0], 2, "a");
     require_rank(g, call->in[1], 2, "b");
     Value y = product_of(g, factor(g, call, 0, "transA"), factor(g, call, 1, "transB")), c = call->in[2];
     double alpha = attr_float(call, "alpha"), beta = attr_float(call, "beta");

@@ -6,6 +6,10 @@
 enum { SIMPLE = 1, GRU = 3, LSTM = 4, MAX_STEPS = 4096 };
 enum { INPUT, WEIGHTS, RECURRENCE, BIASES, LENGTHS, FIRST_HIDDEN, FIRST_CELL, PEEPHOLES };
 
+static void check_steps(Graph *g, int64_t steps) {
+    if (steps > MAX_STEPS) fail(g->pool, SNUG_UNSUPPORTED, "a sequence may have at most %d steps", MAX_STEPS);
+}
+
 /* One direction of a layer. The states are [batch][width]. */
 typedef struct {
     const Call *call;
@@ -123,7 +127,7 @@ static Value recurrent(Graph *g, const Call *call) {
     require_rank(g, call->in[INPUT], 3, "x");
     int batch_first = (int)attr_int(call, "layout"), directions = attr_is(call, "direction", "bidirectional") ? 2 : 1;
     Value x = move_axis(g, call->in[INPUT], batch_first, 0), outputs[2], hidden[2], cells[2];
-    if (extent_of(x, 0) > MAX_STEPS) fail(g->pool, SNUG_UNSUPPORTED, "a sequence may have at most %d steps", MAX_STEPS);
+    check_steps(g, extent_of(x, 0));
     for (int i = 0; i < directions; i++) {
         Layer layer = {call, i, last_extent(call->in[RECURRENCE])};
         outputs[i] = run_layer(g, &layer, x, i || attr_is(call, "direction", "reverse"));
@@ -133,6 +137,53 @@ static Value recurrent(Graph *g, const Call *call) {
     call->out[1] = move_axis(g, concat(g, hidden, directions, 0), 0, batch_first);
     call->out[2] = move_axis(g, concat(g, cells, directions, 0), 0, batch_first);
     return move_axis(g, concat(g, outputs, directions, 1), 2, batch_first ? 0 : 2);
+}
+
+/* ---- Linear attention, whose state is a matrix for each value head ---- */
+
+/* From [batch][steps][heads * width] to [batch][steps][groups][heads / groups][width], repeating heads if there are
+ * fewer than groups. */
+static Value by_group(Graph *g, Value x, int64_t heads, int64_t groups) {
+    require_rank(g, x, 3, "a tensor of packed heads");
+    REQUIRE(g, min64(heads, groups) > 0, "the numbers of heads must be positive");
+    x = regroup(g, x, 2, 3, SHAPE(heads, last_extent(x) / heads));
+    x = repeat(g, x, &SHAPE(1, 1, ceil_div(groups, heads), 1), REPEAT_EACH);
+    return regroup(g, x, 2, 3, SHAPE(groups, extent_of(x, 2) / groups));
+}
+
+static Value step_of(Graph *g, Value x, int64_t t) { return slice(g, x, 1, t, 1, 1); }
+
+static Value linear_attention(Graph *g, const Call *call) {
+    enum { QUERY, KEY, VALUE, PAST, DECAY, RATE, GATED = 1, DELTA = 2 };
+    int rule = (int[]){GATED | DELTA, GATED, DELTA, 0}[attr_choice(call, "update_rule")];
+    REQUIRE(g, rule == (call->in[DECAY] ? GATED : 0) + (call->in[RATE] ? DELTA : 0),
+            "the gated rules, and only they, take decay; the delta rules take beta");
+    int64_t key_heads = attr_int(call, "kv_num_heads"),
+            heads = attr_int(call, "v_num_heads") ? attr_int(call, "v_num_heads") : key_heads;
+    Value query = by_group(g, call->in[QUERY], attr_int(call, "q_num_heads"), heads);
+    Value key = by_group(g, call->in[KEY], key_heads, heads), value = by_group(g, call->in[VALUE], heads, heads);
+    Value decay = rule & GATED ? swap_last_axes(g, unary(g, OP_EXP, by_group(g, call->in[DECAY], heads, heads))) : NULL;
+    Value rate = rule & DELTA ? by_group(g, call->in[RATE], last_extent(call->in[RATE]), heads) : NULL;
+    int64_t steps = extent_of(query, 1);
+    check_steps(g, steps);
+
+    Shape shape = SHAPE(extent_of(query, 0), heads, last_extent(key), last_extent(value));
+    if (call->in[PAST]) require_shape(g, call->in[PAST], shape, "the past state");
+    Value state = regroup(g, call->in[PAST] ? call->in[PAST] : filled(g, query->dtype, shape, 0), 1, 1, SHAPE(1));
+    Value *states = NEW(g->pool, Value, steps + 1), *outputs = NEW(g->pool, Value, steps + 1);
+    states[steps] = slice(g, state, 1, 0, 0, 1); /* so that no steps give empty results */
+    outputs[steps] = matmul(g, slice(g, query, 1, 0, 0, 1), states[steps]);
+    for (int64_t t = 0; t < steps; t++) {
+        Value address = step_of(g, key, t), update = step_of(g, value, t);
+        if (decay) state = mul(g, state, step_of(g, decay, t));
+        if (rate) update = mul(g, step_of(g, rate, t), sub(g, update, matmul(g, address, state)));
+        state = states[t] = add(g, state, mul(g, swap_last_axes(g, address), update));
+        outputs[t] = matmul(g, step_of(g, query, t), state);
+    }
+    call->out[1] = reshape(g, state, shape);
+    call->out[2] = concat(g, states, (int)steps + 1, 1);
+    double scale = attr_float(call, "scale") != 0 ? attr_float(call, "scale") : 1 / sqrt((double)last_extent(key));
+    return merge_axes(g, times(g, concat(g, outputs, (int)steps + 1, 1), scale), 2, 5);
 }
 
 #define OPERANDS "x weights recurrence biases? lengths? first_hidden?"
@@ -148,5 +199,10 @@ const Op recurrent_ops[] = {
      .variant = GRU},
     {NULL, "LSTM", recurrent, OPERANDS " first_cell? peepholes?", "y? last_hidden? last_cell?",
      ATTRS(RECURRENT, {"input_forget", FLAG}), .variant = LSTM},
+    {NULL, "LinearAttention", linear_attention, "query key value past_state? decay? beta?", "y present_state states?",
+     ATTRS({"q_num_heads", INT, REQUIRED}, {"kv_num_heads", INT, REQUIRED}, {"v_num_heads", INT, NO_DEFAULT},
+           {"update_rule", ONE_OF("gated_delta|gated|delta|linear")}, {"scale", FLOAT, NO_DEFAULT},
+           {"chunk_size", INT, 64}),
+     MIXED},
     {0},
 };

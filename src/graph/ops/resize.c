@@ -27,16 +27,14 @@ typedef struct {
 } Table;
 
 static double source_of(const Resize *r, const Axis *a, int64_t output) {
-    double o = (double)output, in = (double)a->in, centre = (o + 0.5) * in / a->span - 0.5;
+    double o = (double)output, in = (double)a->in, last = (double)a->out - 1, centre = (o + 0.5) * in / a->span - 0.5;
     switch (r->mapping) {
-    case ALIGN_CORNERS: return a->span == 1 ? 0 : o * (in - 1) / (a->span - 1);
+    case ALIGN_CORNERS: return a->out == 1 ? 0 : o * (in - 1) / last;
     case ASYMMETRIC: return o * in / a->span;
     case PYTORCH: return a->out > 1 ? centre : 0;
     case SYMMETRIC: return centre + in / 2 * (1 - (double)a->out / a->span);
     case HALF_PIXEL_NN: return centre + 0.5;
-    case CROP:
-        return a->span == 1 ? (a->from + a->to) * (in - 1) / 2
-                            : a->from * (in - 1) + o * (a->to - a->from) * (in - 1) / (a->span - 1);
+    case CROP: return (in - 1) * (a->out == 1 ? (a->from + a->to) / 2 : a->from + o * (a->to - a->from) / last);
     default: return centre;
     }
 }

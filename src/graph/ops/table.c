@@ -92,7 +92,7 @@ static void check_attr(Pool *pool, const AttrSpec *spec, const ModelAttr *given)
         snug_attr_type type;
         bool is_single;
     } kinds[] = {
-        [FLAG] = {"0 or 1", SNUG_ATTR_INTS, true},
+        [FLAG] = {"a flag", SNUG_ATTR_INTS, true},
         [INT] = {"an integer", SNUG_ATTR_INTS, true},
         [INTS] = {"a list of integers", SNUG_ATTR_INTS},
         [FLOAT] = {"a float", SNUG_ATTR_FLOATS, true},
@@ -104,8 +104,7 @@ static void check_attr(Pool *pool, const AttrSpec *spec, const ModelAttr *given)
     bool fits = given->tensor ? spec->kind == TENSOR
                               : spec->kind != TENSOR && attr->type == kinds[spec->kind].type &&
                                     (attr->count == 1 || !kinds[spec->kind].is_single);
-    if (!fits || (spec->kind == FLAG && attr->ints[0] != 0 && attr->ints[0] != 1))
-        fail(pool, SNUG_INVALID, "attribute '%s' must be %s", attr->name, kinds[spec->kind].text);
+    if (!fits) fail(pool, SNUG_INVALID, "attribute '%s' must be %s", attr->name, kinds[spec->kind].text);
     if (spec->choices && choice_index(spec->choices, attr->string) < 0)
         fail(pool, SNUG_INVALID, "attribute '%s' is '%s', not one of %s", attr->name, attr->string, spec->choices);
 }
