@@ -108,6 +108,16 @@ static snug_attr integer_list(Pool *pool, Proto value, int number, size_t least)
     return (snug_attr){.type = SNUG_ATTR_INTS, .count = count, .ints = ints};
 }
 
+/* With commas between them, which take less room than their tags did. */
+static snug_attr joined_strings(Pool *pool, Proto attribute, int number) {
+    char *text = NEW(pool, char, attribute.size + 1), *end = text;
+    EACH_FIELD (string, attribute, number) {
+        if (end != text) *end++ = ',';
+        end = mempcpy(end, string.data, string.size);
+    }
+    return (snug_attr){.type = SNUG_ATTR_STRING, .count = 1, .string = text};
+}
+
 /* Attributes of other types belong to ops that snug does not have, and are left out. */
 static void read_attribute(const Scope *scope, Proto attribute, ModelOp *op) {
     Pool *pool = scope->reader->model->pool;
@@ -118,10 +128,8 @@ static void read_attribute(const Scope *scope, Proto attribute, ModelOp *op) {
     case HOLDS_FLOATS: result.attr = float_list(pool, value, ATTRIBUTE_FLOATS, 0); break;
     case HOLDS_INT: result.attr = integer_list(pool, value, ATTRIBUTE_INT, 1); break;
     case HOLDS_INTS: result.attr = integer_list(pool, value, ATTRIBUTE_INTS, 0); break;
-    case HOLDS_STRING:
-        result.attr = (snug_attr){.type = SNUG_ATTR_STRING, .count = 1};
-        result.attr.string = pool_printf(pool, "%s", text_field(value, ATTRIBUTE_STRING));
-        break;
+    case HOLDS_STRING: result.attr = joined_strings(pool, value, ATTRIBUTE_STRING); break;
+    case HOLDS_STRINGS: result.attr = joined_strings(pool, value, ATTRIBUTE_STRINGS); break;
     case HOLDS_TENSOR: {
         ModelTensor *tensor = NEW(pool, ModelTensor, 1);
         tensor->tensor.name = op->name;
