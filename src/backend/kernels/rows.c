@@ -3,13 +3,14 @@
 
 enum { BLOCK_VECTORS = 256, CHAINS = 4 };
 
-typedef enum { PLAIN, SQUARED, EXPONENTIATED } Term;
+typedef enum { PLAIN, SQUARED, EXPONENTIATED, EXPONENTIATED_IF_NEGATIVE } Term;
 
 /* An exponentiated term is also stored in y, if there is one. */
 INLINE vf32 term_at(Opcode op, Term term, const float *x, float *y, int64_t at, int count, float shift) {
     vf32 value = load_some(x + at, count) - shift;
     if (term == SQUARED) value *= value;
-    if (term == EXPONENTIATED) value = vexp2(value * (float)M_LOG2E);
+    if (term == EXPONENTIATED_IF_NEGATIVE) value = blend(value < 0, value, splat(-INFINITY));
+    if (term >= EXPONENTIATED) value = vexp2(value * (float)M_LOG2E);
     if (term == EXPONENTIATED && y) store_some(y + at, count, value);
     return count == LANES ? value : blend(lane_numbers() < count, value, splat(identity_of(op)));
 }
@@ -82,7 +83,11 @@ INLINE void shift_and_scale(const float *x, float *y, int64_t length, float coar
 void KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm) {
     float most = (float)fold_row(OP_MAX, PLAIN, x, NULL, count, 0);
     double sum = fold_row(OP_ADD, EXPONENTIATED, x, logarithm ? NULL : y, count, most);
-    if (logarithm)
+    /* Where the maximum's own 1 swamps the other terms, they are summed again without it. */
+    if (logarithm && sum < 1.01)
+        shift_and_scale(x, y, count, most,
+                        (float)log1p(fold_row(OP_ADD, EXPONENTIATED_IF_NEGATIVE, x, NULL, count, most)), 1);
+    else if (logarithm)
         shift_and_scale(x, y, count, most, (float)log(sum), 1);
     else
         shift_and_scale(y, y, count, 0, 0, (float)(1 / sum));
