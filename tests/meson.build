@@ -2,6 +2,7 @@
 c_tests = [
   'api',
   'file',
+  'model',
   'place',
   'reference',
   'schedule',
@@ -27,3 +28,4 @@ foreach name : ['memory', 'random']
                        link_with: differential)
   test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive'])
 endforeach
+test('ops_manual', executable('ops_manual', 'ops_manual.c', dependencies: snug_internal), args: files('../docs/ops.md'))
