@@ -137,7 +137,7 @@ static void small_values_do_not_hold_large_slots(void **state) {
 static void the_hungry_branch_goes_first(void **state) {
     START;
     Wire *x = vector(s, 1), *a = opaque(s, x, 8), *c = opaque(s, opaque(s, x, 16), 1);
-    opaque(s, OP(s, "Add", a, c), 1);
+    OP(s, "Add", a, view(s, c, SHAPE(2, 1, UNIT / 2)));
     assert_int_equal(arena_units(run(pool, s)), 17);
 }
 
