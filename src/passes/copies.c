@@ -85,6 +85,11 @@ static Value house_parts(Graph *g, Value node, void *context) {
     return KEEP;
 }
 
+/* Behind a last axis of extent 1, another axis has dense rows, which it would lose in a concatenation. */
+static bool relies_on_strides(const Node *view) {
+    return view->prim == PRIM_RESHAPE || (view->prim == PRIM_TRANSPOSE && last_extent(view->in[0]) == 1);
+}
+
 void insert_copies(Graph *g) {
     rewrite(g, copy_before_reshape, NULL);
     Facts *facts = NEW(g->pool, Facts, g->n_nodes);
@@ -95,7 +100,7 @@ void insert_copies(Graph *g) {
     for (int i = 0; i < g->n_outputs; i++) facts[viewed(g->outputs[i].value)->id].housed = true;
     for (int id = g->n_nodes - 1; id >= 0; id--) {
         const Node *node = g->nodes[id];
-        if (node->prim == PRIM_RESHAPE || (is_view(node) && facts[id].reshaped)) facts[node->in[0]->id].reshaped = true;
+        if (relies_on_strides(node) || (is_view(node) && facts[id].reshaped)) facts[node->in[0]->id].reshaped = true;
     }
     double work = 0;
     EACH_NODE (node, g) facts[node->id].work_until = work += work_of(node);

@@ -74,16 +74,19 @@ Trial start_trial(Pool *pool, const json_t *graph, uint64_t seed) {
     return t;
 }
 
+static double element(const snug_tensor *port, const void *data, int64_t index) {
+    return as_double(port->dtype, load_number(port->dtype, data, index));
+}
+
 /* Gaps in a port's layout hold the poison on both sides. */
 static void compare(const Trial *t, const snug_tensor *port, const void *found, const void *expected) {
     int64_t count = bytes_in(port) * 8 / dtypes[port->dtype].bits;
     double largest = 1;
-    for (int64_t i = 0; i < count; i++)
-        largest = fmax(largest, fabs(as_double(port->dtype, load_number(port->dtype, expected, i))));
+    for (int64_t i = 0; i < count; i++) largest = fmax(largest, fabs(element(port, expected, i)));
     double allowed = largest * noted(t, port->name, "tolerance", 0);
     for (int64_t i = 0; i < count; i++) {
-        double x = as_double(port->dtype, load_number(port->dtype, found, i));
-        double y = as_double(port->dtype, load_number(port->dtype, expected, i));
+        double x = element(port, found, i);
+        double y = element(port, expected, i);
         if (x != y && !(fabs(x - y) <= allowed) && !(isnan(x) && isnan(y)))
             fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s is %.9g, not %.9g", (long long)i, port->name, x, y);
     }
@@ -92,8 +95,12 @@ static void compare(const Trial *t, const snug_tensor *port, const void *found, 
 static void require_same_bits(const Trial *t, Outcome a, void *const *outputs, const char *when) {
     for (size_t i = 0; i < snug_output_count(a.program); i++) {
         const snug_tensor *port = snug_output(a.program, i);
-        if (memcmp(a.outputs[i], outputs[i], bytes_in(port)) != 0)
-            fail(t->pool, SNUG_INTERNAL, "tensor %s has other bits %s", port->name, when);
+        for (int64_t at = 0; at < bytes_in(port); at++) {
+            if (((char *)a.outputs[i])[at] == ((char *)outputs[i])[at]) continue;
+            int64_t k = at * 8 / dtypes[port->dtype].bits;
+            fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s changes from %.9g to %.9g %s", (long long)k,
+                 port->name, element(port, a.outputs[i], k), element(port, outputs[i], k), when);
+        }
     }
 }
 
@@ -158,7 +165,8 @@ void run_trials(const Trial *t) {
     snug_options other = options;
     other.threads = roll(&dice, 1, 7);
     other.planner = roll(&dice, SNUG_PLANNER_PACKED, SNUG_PLANNER_NONE);
-    require_same_bits(t, usual, run_trial(t, other).outputs, "than with another planner and thread count");
+    require_same_bits(t, usual, run_trial(t, other).outputs,
+                      pool_printf(t->pool, "after --threads %d", options.threads));
 
     if (one_in(&dice, 2)) options.solver = solvers[roll(&dice, 0, COUNT(solvers) - 1)];
     if (one_in(&dice, 6)) options.planner = other.planner;
