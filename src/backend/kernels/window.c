@@ -9,15 +9,16 @@ INLINE vf32 load_column(const WindowRow *r, const float *row, int64_t column, in
                                                            : splat(0);
 }
 
-/* Loads each input column once, for all the pixels that use it. */
+/* Loads each input column once, for all the pixels that use it. Left to fuse the sums itself, the compiler would do so
+ * for some pixels only, and bits would depend on the box. */
 INLINE void add_sliding(vf32 *sums, const WindowRow *r, const float *row, const float *weights, int64_t first,
                         int64_t channel, int count, int size, int stride) {
     vf32 w[MAX_TAPS];
     UNROLL for (int k = 0; k < size; k++) w[k] = load(weights + k * LANES);
     UNROLL for (int column = 0; column < (PIXELS - 1) * stride + size; column++) {
         vf32 x = load_column(r, row, first + column, channel, count);
-        UNROLL for (int i = 0; i < PIXELS; i++) if (column >= i * stride && column < i * stride + size) sums[i] +=
-            x * w[column - i * stride];
+        UNROLL for (int i = 0; i < PIXELS; i++) if (column >= i * stride && column < i * stride + size) sums[i] =
+            multiply_add(x, w[column - i * stride], sums[i]);
     }
 }
 
@@ -29,9 +30,9 @@ INLINE void convolve(const WindowRow *r, int64_t pixel, int pixels, int64_t chan
     for (int64_t y = 0; y < r->n_rows; y++, weights += r->size * LANES) {
         if (size) add_sliding(sums, r, r->rows[y], weights, first, channel, count, size, stride);
         for (int64_t k = 0; !size && k < r->size; k++)
-            UNROLL for (int i = 0; i < PIXELS; i++) if (i < pixels) sums[i] +=
-                load_column(r, r->rows[y], first + i * r->stride + k * r->dilation, channel, count) *
-                load(weights + k * LANES);
+            UNROLL for (int i = 0; i < PIXELS; i++) if (i < pixels) sums[i] =
+                multiply_add(load_column(r, r->rows[y], first + i * r->stride + k * r->dilation, channel, count),
+                             load(weights + k * LANES), sums[i]);
     }
     if (pixels == PIXELS) {
         finish_tile(sums, PIXELS, 1, count, &r->finish, pixel, channel, r->out, r->out_stride);

@@ -14,6 +14,7 @@ INLINE __m256i first_lanes(int count) {
 
 INLINE vf32 load_first(const float *p, int count) { return _mm256_maskload_ps(p, first_lanes(count)); }
 INLINE void store_first(float *p, int count, vf32 x) { _mm256_maskstore_ps(p, first_lanes(count), x); }
+INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf32 at_least(vf32 x, vf32 lo) { return _mm256_max_ps(lo, x); }
 INLINE vf32 at_most(vf32 x, vf32 hi) { return _mm256_min_ps(hi, x); }
 INLINE vf32 vsqrt(vf32 x) { return _mm256_sqrt_ps(x); }

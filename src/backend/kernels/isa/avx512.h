@@ -10,6 +10,7 @@ typedef float vf32 __attribute__((vector_size(64)));
 
 INLINE vf32 load_first(const float *p, int count) { return _mm512_maskz_loadu_ps((1U << count) - 1, p); }
 INLINE void store_first(float *p, int count, vf32 x) { _mm512_mask_storeu_ps(p, (1U << count) - 1, x); }
+INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vf32 at_least(vf32 x, vf32 lo) { return _mm512_max_ps(lo, x); }
 INLINE vf32 at_most(vf32 x, vf32 hi) { return _mm512_min_ps(hi, x); }
 INLINE vf32 vsqrt(vf32 x) { return _mm512_sqrt_ps(x); }

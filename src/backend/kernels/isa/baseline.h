@@ -18,6 +18,7 @@ INLINE vf32 load_first(const float *p, int count) {
 }
 
 INLINE void store_first(float *p, int count, vf32 x) { memcpy(p, &x, count * sizeof *p); }
+INLINE vf32 multiply_add(vf32 a, vf32 b, vf32 c) { return a * b + c; }
 INLINE vf32 at_least(vf32 x, vf32 lo) { EACH_LANE(x[i] < lo[i] ? lo[i] : x[i]); }
 INLINE vf32 at_most(vf32 x, vf32 hi) { EACH_LANE(x[i] > hi[i] ? hi[i] : x[i]); }
 INLINE vf32 vsqrt(vf32 x) { EACH_LANE(sqrtf(x[i])); }
