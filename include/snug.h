@@ -177,6 +177,9 @@ SNUG_API snug_status snug_compile(const snug_graph *graph, const snug_options *o
 
 SNUG_API void snug_program_free(snug_program *program);
 
+/* Trouble that did not stop the compilation, such as a damaged tuning database; or NULL. */
+SNUG_API const char *snug_program_warning(const snug_program *program);
+
 /* Ports have their final type, shape and strides, and last as long as the program. Constants whose value came with the
  * graph are not ports. */
 SNUG_API size_t snug_input_count(const snug_program *program);
@@ -233,6 +236,30 @@ SNUG_API snug_status snug_dump_graph(const snug_graph *graph, const snug_options
                                      const char *format, char **text, snug_error *error);
 
 SNUG_API void snug_text_free(char *text);
+
+/* ---- Tuning ---- */
+
+/* A distinct convolution of the graph, once all its candidates are timed. Solvers are named as in snug_options. */
+typedef struct {
+    const char *op, *problem;
+    int count; /* of the steps that have this problem */
+    const char *untuned_solver, *best_solver;
+    double untuned_seconds, best_seconds;
+} snug_tuned_step;
+
+/* Any of the functions may be NULL. What they are given lasts until they return. */
+typedef struct {
+    void (*progress)(void *context, const char *solver, size_t done, size_t total);
+    void (*result)(void *context, const snug_tuned_step *step);
+    void (*warning)(void *context, const char *message); /* called at most once, if the timings could not be stored */
+    void *context;
+} snug_tuning_observer;
+
+/* Times every solver on each convolution of the graph and stores the results in the user's tuning database, where later
+ * compilations for this processor and thread count find them. `inputs` are as for snug_execute, constants included, or
+ * NULL for zeros. `options` and `observer` may be NULL. */
+SNUG_API snug_status snug_tune(const snug_graph *graph, const snug_options *options, const void *const *inputs,
+                               const snug_tuning_observer *observer, snug_error *error);
 
 #ifdef __cplusplus
 }

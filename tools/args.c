@@ -75,7 +75,7 @@ static const Flag *flag_of_code(FlagList list, int code) {
 }
 
 Args parse_args(Pool *pool, const Command *command, int argc, char **argv) {
-    Args args = {pool, command};
+    Args args = {pool, command, argv[0]};
     FlagList list = list_flags(pool, command);
     struct option *options = NEW(pool, struct option, list.count + 1);
     const char *letters = ":";

@@ -16,7 +16,7 @@ typedef struct Args Args;
 typedef struct {
     const char *name, *operands, *summary, *example;
     int min_operands, max_operands;
-    const Flag *flags[3]; /* tables: its own, then those that it shares */
+    const Flag *flags[4]; /* tables: its own, then those that it shares */
     void (*run)(const Args *args);
 } Command;
 
@@ -28,6 +28,7 @@ typedef struct {
 struct Args {
     Pool *pool;
     const Command *command;
+    const char *typed; /* the command's name as it was given */
     char **operands;
     GivenFlag *given;
     int n_operands, n_given;

@@ -6,9 +6,19 @@
 
 #include "formats/ports.h"
 #include "graph/model.h"
+#include "progress.h"
 
 void check(Pool *pool, snug_status status, const snug_error *error) {
     if (status) fail(pool, status, "%s", error->message);
+}
+
+void warn_once(void *context, const char *warning) {
+    (void)context;
+    static bool warned;
+    if (!warning || warned) return;
+    warned = true;
+    clear_progress();
+    fprintf(stderr, "snug: warning: %s\n", warning);
 }
 
 /* Tensors and files may both have '=' in their names. */
@@ -96,5 +106,6 @@ snug_program *compile_graph(Pool *pool, const snug_graph *graph, const snug_opti
     snug_error error;
     check(pool, snug_compile(graph, options, &program, &error), &error);
     pool_defer(pool, free_program, program);
+    warn_once(NULL, snug_program_warning(program));
     return program;
 }

@@ -7,6 +7,9 @@
 /* Turns the failure of a public call into one of the pool. */
 void check(Pool *pool, snug_status status, const snug_error *error);
 
+/* Prints the first of the library's warnings that is not NULL. `context` is not read. */
+void warn_once(void *context, const char *warning);
+
 typedef struct {
     const char *name;
     Array array;

@@ -2,24 +2,22 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "conv_problem.h"
 #include "help.h"
 #include "progress.h"
 
 /* Each is defined in the file of its name. */
-extern const Command dump_command, bench_command, pack_command, run_command;
+extern const Command bench_command, conv_command, dump_command, pack_command, run_command, tune_command;
 
 static const Command *const commands[] = {
-    &run_command,
-    &bench_command,
-    &dump_command,
-    &pack_command,
+    &run_command, &bench_command, &dump_command, &tune_command, &conv_command, &pack_command,
 };
 
 static const Command *find_command(Pool *pool, const char *name) {
     const char *names[COUNT(commands)];
     for (int i = 0; i < COUNT(commands); i++) {
         names[i] = commands[i]->name;
-        if (!strcmp(name, names[i])) return commands[i];
+        if (!strcmp(is_conv_driver(name) ? "conv" : name, names[i])) return commands[i];
     }
     usage_error(&(Args){pool}, "unknown command '%s'%s", name, suggestion(pool, name, names, COUNT(names)));
 }

@@ -2,6 +2,10 @@ snug_tool = executable('snug', files(
   'args.c',
   'bench.c',
   'dump.c',
+  'conv.c',
+  'conv_benchdnn.c',
+  'conv_graph.c',
+  'conv_miopen.c',
   'help.c',
   'load.c',
   'main.c',
@@ -11,6 +15,7 @@ snug_tool = executable('snug', files(
   'progress.c',
   'run.c',
   'seeded.c',
+  'tune.c',
 ), dependencies: snug_internal, c_args: '-DSNUG_VERSION="@0@"'.format(meson.project_version()), install: true)
 
 install_data('completion.bash', rename: 'snug', install_dir: get_option('datadir') / 'bash-completion/completions')

@@ -40,6 +40,17 @@ snug_status compile_source(Source source, const Model *model, const snug_options
     return SNUG_OK;
 }
 
+static void free_program(void *program) { snug_program_free(program); }
+
+snug_program *compile_in_pool(Pool *pool, Source source, snug_options options) {
+    snug_program *program;
+    snug_error error;
+    snug_status status = compile_source(source, NULL, &options, &program, &error);
+    if (status) fail(pool, status, "%s", error.message);
+    pool_defer(pool, free_program, program);
+    return program;
+}
+
 snug_status snug_compile(const snug_graph *graph, const snug_options *options, snug_program **program,
                          snug_error *error) {
     if (program) *program = NULL;
@@ -51,6 +62,8 @@ snug_status snug_compile(const snug_graph *graph, const snug_options *options, s
 void snug_program_free(snug_program *program) {
     if (program) pool_free(program->pool);
 }
+
+const char *snug_program_warning(const snug_program *program) { return program->plan->warning; }
 
 size_t snug_input_count(const snug_program *program) { return program->plan->graph->n_inputs; }
 size_t snug_output_count(const snug_program *program) { return program->plan->graph->n_outputs; }

@@ -6,4 +6,6 @@ sources += files(
   'pipeline.c',
   'profile.c',
   'run.c',
+  'tune.c',
+  'graph.c',
 )

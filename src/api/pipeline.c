@@ -1,6 +1,6 @@
 #include "api/pipeline.h"
 
-#include "backend/choose.h"
+#include "backend/tuning_keys.h"
 #include "base/units.h"
 #include "passes/passes.h"
 
@@ -31,16 +31,18 @@ static Graph *lower(Pool *pool, Source source, const Preferences *preferences, i
     return g;
 }
 
-static Preferences preferences_of(Pool *pool, const snug_options *options) {
+Preferences preferences_of(Pool *pool, const snug_options *options, const TuningDb *tuning) {
     if (options->arena_limit < SNUG_SMALLEST || options->memory_limit < 0)
         fail(pool, SNUG_INVALID, "a memory limit is negative");
     if ((unsigned)options->planner > SNUG_PLANNER_NONE)
         fail(pool, SNUG_INVALID, "there is no planner %d", (int)options->planner);
-    return (Preferences){detect_cpu(pool, options->isa, options->threads), options->solver, options->exact};
+    const Cpu *cpu = detect_cpu(pool, options->isa, options->threads);
+    return (Preferences){cpu, options->solver, options->exact, .tuning = tuning,
+                         .tuning_machine = tuning ? machine_key(pool, cpu) : NULL};
 }
 
 Graph *lower_until(Pool *pool, Source source, const snug_options *options, const char *last_pass) {
-    Preferences preferences = preferences_of(pool, options);
+    Preferences preferences = preferences_of(pool, options, open_tuning_db(pool));
     const char *known = passes[0].name;
     for (int i = 0; i < COUNT(passes); i++) {
         if (!strcmp(passes[i].name, last_pass)) return lower(pool, source, &preferences, i + 1);
@@ -51,21 +53,20 @@ Graph *lower_until(Pool *pool, Source source, const snug_options *options, const
 
 typedef struct {
     Pool *pool;
-    const Plan *plan;
+    Plan *plan;
     int64_t excess; /* over the limits, in bytes */
     double seconds;
-} Candidate;
+} Attempt;
 
-static Candidate make_candidate(Pool *parent, Source source, const Preferences *preferences,
-                                const PlanOptions *options) {
-    Candidate c = {pool_child(parent)};
+static Attempt make_attempt(Pool *parent, Source source, const Preferences *preferences, const PlanOptions *options) {
+    Attempt c = {pool_child(parent)};
     c.plan = plan_memory(lower(c.pool, source, preferences, COUNT(passes)), options);
     c.excess = max64(c.plan->main.arena_bytes - arena_allowance(options, c.plan), 0);
     for (int i = 0; i < c.plan->main.n_stages; i++) c.seconds += c.plan->main.stages[i].seconds;
     return c;
 }
 
-static bool is_better(const Candidate *a, const Candidate *b, const PlanOptions *options) {
+static bool is_better(const Attempt *a, const Attempt *b, const PlanOptions *options) {
     if (a->excess != b->excess) return a->excess < b->excess;
     int64_t saved = b->plan->main.arena_bytes - a->plan->main.arena_bytes;
     return options->arena_limit == SNUG_SMALLEST && saved ? saved > 0 : a->seconds < b->seconds;
@@ -83,19 +84,23 @@ static _Noreturn void fail_over_limit(Pool *pool, const snug_options *options, c
 /* Where chains alone cannot meet a limit, memory gets a rising price in the choice of solvers. */
 const Plan *make_plan(Pool *pool, Source source, const snug_options *options) {
     static const double seconds_per_byte[] = {1e-10, 1e-9, 1e-8, 1};
-    Preferences preferences = preferences_of(pool, options);
+    Pool *reading = pool_child(pool);
+    const TuningDb *db = source.is_being_tuned ? &(TuningDb){0} : open_tuning_db(reading);
+    Preferences preferences = preferences_of(pool, options, source.is_being_tuned || has_timings(db) ? db : NULL);
     PlanOptions limits = {options->planner, options->arena_limit, options->memory_limit, options->no_chains,
                           preferences.cpu->machine};
-    Candidate best = make_candidate(pool, source, &preferences, &limits);
+    Attempt best = make_attempt(pool, source, &preferences, &limits);
     for (int i = 0; i < COUNT(seconds_per_byte) && (best.excess || options->arena_limit == SNUG_SMALLEST); i++) {
         preferences.scratch_price = seconds_per_byte[i];
         preferences.weight_price = options->memory_limit ? seconds_per_byte[i] : 0;
-        Candidate next = make_candidate(pool, source, &preferences, &limits);
+        Attempt next = make_attempt(pool, source, &preferences, &limits);
         bool better = is_better(&next, &best, &limits);
         pool_free(better ? best.pool : next.pool);
         if (better) best = next;
     }
     if (best.excess) fail_over_limit(pool, options, best.plan);
     verify_plan(pool, best.plan);
+    if (db->warning) best.plan->warning = pool_printf(pool, "%s", db->warning);
+    pool_free(reading);
     return best.plan;
 }

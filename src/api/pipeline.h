@@ -1,6 +1,7 @@
 /* From the user's graph to a verified plan. */
 #pragma once
 
+#include "backend/choose.h"
 #include "graph/model.h"
 #include "graph/plan.h"
 
@@ -8,9 +9,13 @@
 typedef struct {
     Graph *(*make)(Pool *pool, const void *context);
     const void *context;
+    bool is_being_tuned; /* steps get their keys, but stored timings are not read */
 } Source;
 
 Source model_source(const Model *model);
+
+/* `tuning` may be NULL. */
+Preferences preferences_of(Pool *pool, const snug_options *options, const TuningDb *tuning);
 
 /* The names of the stages before memory is planned, from 0 until NULL. */
 const char *pass_name(int index);

@@ -20,6 +20,13 @@ static inline const Plan *program_plan(const snug_program *program) { return pro
 snug_status compile_source(Source source, const Model *model, const snug_options *options, snug_program **program,
                            snug_error *error);
 
+/* The same, failing through `pool` and freed with it. */
+snug_program *compile_in_pool(Pool *pool, Source source, snug_options options);
+
+/* snug_tune for any source of primitives. */
+void tune_source(Pool *pool, Source source, snug_options options, const void *const *inputs,
+                 const snug_tuning_observer *observer);
+
 /* Memory from the program's allocator, until `pool` is freed. NULL for 0 bytes. */
 void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes);
 

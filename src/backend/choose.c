@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "backend/solver.h"
+#include "backend/tuning_keys.h"
 #include "graph/builders.h"
 
 extern const Solver map_solver, reduce_solver, pool_solver, norm_solver, gather_solver, matmul_solver,
@@ -14,18 +14,27 @@ const Solver *const solvers[] = {
     &implicit_gemm_solver, &first_layer_solver, &depthwise_solver, &winograd_solver, &reference_solver, NULL,
 };
 
-static bool is_named(const Solver *solver, int variant, const char *name) {
-    size_t size = strcspn(name, ":");
-    return strlen(solver->name) == size && !memcmp(solver->name, name, size) &&
-           (!name[size] || strtol(name + size + 1, NULL, 10) == variant);
+bool next_candidate(Candidate *c) {
+    if (c->solver && ++c->variant < c->solver->variants) return true;
+    *c = (Candidate){solvers[c->solvers_seen], 0, c->solvers_seen + 1};
+    return c->solver;
 }
 
-static void check_name(Pool *pool, const char *name) {
+bool is_named(Candidate c, const char *name) {
+    size_t size = strcspn(name, ":");
+    return strlen(c.solver->name) == size && !memcmp(c.solver->name, name, size) &&
+           (!name[size] || strtol(name + size + 1, NULL, 10) == c.variant);
+}
+
+bool is_offer_of(const Offer *offer, Candidate c) {
+    return offer->name == c.solver->name && offer->variant == c.variant;
+}
+
+void check_solver_name(Pool *pool, const char *name) {
     const char *known = "";
-    for (const Solver *const *solver = solvers; *solver; solver++) {
-        for (int variant = 0; variant < (*solver)->variants; variant++)
-            if (is_named(*solver, variant, name)) return;
-        known = pool_printf(pool, "%s%s%s", known, *known ? ", " : "", (*solver)->name);
+    for (Candidate c = {0}; next_candidate(&c);) {
+        if (is_named(c, name)) return;
+        if (!c.variant) known = pool_printf(pool, "%s%s%s", known, *known ? ", " : "", c.solver->name);
     }
     fail(pool, SNUG_INVALID, "there is no solver '%s'; the solvers are %s", name, known);
 }
@@ -40,8 +49,16 @@ static bool needs_copy(const Node *node, const Proposal *proposal, int input) {
     return proposal->dense_inputs >> input & 1 && !has_dense_rows(node->in[input]);
 }
 
+typedef struct {
+    Proposal proposal;
+    double seconds;  /* by the cost model */
+    double measured; /* by the tuning database, or 0 */
+    double price;
+} Bid;
+
 /* The step's time with what it brings along: copies, packing, and fetching its weights from memory. */
-static double score(Node node, const Proposal *proposal, const Preferences *preferences) {
+static void appraise(Node node, Bid *bid, const Preferences *preferences) {
+    const Proposal *proposal = &bid->proposal;
     const Machine *machine = &preferences->cpu->machine;
     node.offer = &proposal->offer;
     Box all = whole_box(&node.shape);
@@ -49,7 +66,12 @@ static double score(Node node, const Proposal *proposal, const Preferences *pref
     double seconds = cost.seconds, price = (double)cost.scratch * preferences->scratch_price;
     for (int i = 0; i < node.n_core; i++)
         if (needs_copy(&node, proposal, i)) seconds += 2 * (double)node_bytes(node.in[i]) / machine->shared_bandwidth;
-    if (node.prim == PRIM_CONV || node.prim == PRIM_MATMUL) {
+    if (proposal->pack_sums) {
+        Box slabs = whole_box(&proposal->packed);
+        Cost summing = proposal->pack.cost(&(Node){.offer = &proposal->pack}, &slabs);
+        seconds += summing.seconds;
+        price += (double)(summing.scratch + bytes_of(SNUG_F32, box_volume(&slabs))) * preferences->scratch_price;
+    } else if (node.prim == PRIM_MATMUL || (node.prim == PRIM_CONV && node.conv.direction != CONV_BACKWARD_WEIGHTS)) {
         double weights =
             (double)(proposal->pack.run ? bytes_of(SNUG_F32, volume(&proposal->packed)) : node_bytes(node.in[1]));
         double fetching = weights / machine->memory_bandwidth;
@@ -57,47 +79,67 @@ static double score(Node node, const Proposal *proposal, const Preferences *pref
         if (proposal->pack.run && !node.in[1]->constant) seconds += fetching;
         price += weights * preferences->weight_price;
     }
-    return seconds + price;
+    bid->seconds = seconds;
+    bid->price = price;
 }
 
-static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences) {
-    Proposal best = {0};
-    double least = INFINITY;
-    bool found_forced = false;
-    for (const Solver *const *at = solvers; *at; at++) {
-        const Solver *solver = *at;
-        if (solver != &reference_solver && (solver->prim != node->prim || has_empty_part(node))) continue;
-        for (int variant = 0; variant < solver->variants; variant++) {
-            bool forced = preferences->forced && is_named(solver, variant, preferences->forced);
-            if (!forced && (found_forced || (solver == &reference_solver && best.offer.run))) continue;
-            Proposal proposal = {.offer = {solver->name, variant}};
-            if (solver->propose(&(Problem){pool, preferences->cpu, node, variant, preferences->exact}, &proposal))
-                continue;
-            double seconds = score(*node, &proposal, preferences);
-            if (forced == found_forced && seconds >= least) continue;
-            best = proposal;
-            least = seconds;
-            found_forced = forced;
-        }
+const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferences, Candidate candidate,
+                       Proposal *proposal) {
+    *proposal = (Proposal){.offer = {candidate.solver->name, candidate.variant}};
+    if (candidate.solver != &reference_solver && (candidate.solver->prim != node->prim || has_empty_part(node)))
+        return "is empty, or another primitive";
+    return candidate.solver->propose(&(Problem){pool, preferences->cpu, node, candidate.variant, preferences->exact},
+                                     proposal);
+}
+
+/* Timings count only if the cost model's own choice has one: they may all be of slower solvers than a new one. */
+static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, bool forced) {
+    Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
+    for (Candidate c = {0}; next_candidate(&c);) {
+        double measured = node->problem && c.solver->prim == node->prim
+                              ? stored_seconds(preferences->tuning, node->problem, candidate_key(pool, c))
+                              : 0;
+        if (forced
+                ? !is_named(c, preferences->forced)
+                : (c.solver == &reference_solver && modelled.proposal.offer.run) || (c.solver->on_request && !measured))
+            continue;
+        Bid bid = {.measured = measured};
+        if (ask_solver(pool, node, preferences, c, &bid.proposal)) continue;
+        appraise(*node, &bid, preferences);
+        if (bid.seconds + bid.price < modelled.seconds + modelled.price && (forced || !c.solver->on_request))
+            modelled = bid;
+        if (measured && measured + bid.price < timed.measured + timed.price) timed = bid;
     }
-    return best;
+    return modelled.measured ? timed.proposal : modelled.proposal;
 }
 
-static Value choose(Graph *g, Value node, void *preferences) {
+static void add_pack(Graph *g, Value node, const Proposal *proposal) {
+    int count = proposal->pack_sums ? 2 : 1;
+    Value pack = add_node(
+        g, (Node){PRIM_PACK, SNUG_F32, proposal->packed, .in = node->in + 2 - count, .n_in = count, .n_core = count,
+                  .pack = {proposal->packed_channels}, .name = proposal->pack_sums ? NULL : viewed(node->in[1])->name,
+                  .offer = pool_copy(g->pool, &proposal->pack, 1, sizeof(Offer)), .problem = node->problem});
+    node->in[2 - count] = node->in[1] = pack;
+}
+
+static Value choose(Graph *g, Value node, void *context) {
+    const Preferences *preferences = context;
     if (!is_step(node) || node->offer) return KEEP;
-    Proposal proposal = best_proposal(g->pool, node, preferences);
+    if (preferences->tuning && node->prim == PRIM_CONV)
+        node->problem = problem_key(g->pool, node, preferences->tuning_machine);
+    Proposal proposal = preferences->forced ? best_proposal(g->pool, node, preferences, true) : (Proposal){0};
+    if (!proposal.offer.run) proposal = best_proposal(g->pool, node, preferences, false);
     node->offer = pool_copy(g->pool, &proposal.offer, 1, sizeof(Offer));
-    for (int i = 0; i < node->n_core; i++)
-        if (needs_copy(node, &proposal, i)) node->in[i] = copy(g, node->in[i]);
-    if (proposal.pack.run)
-        node->in[1] =
-            add_node(g, (Node){PRIM_PACK, SNUG_F32, proposal.packed, .in = &node->in[1], .n_in = 1, .n_core = 1,
-                               .pack = {proposal.packed_channels}, .name = viewed(node->in[1])->name,
-                               .offer = pool_copy(g->pool, &proposal.pack, 1, sizeof(Offer))});
+    for (int i = 0; i < node->n_core; i++) {
+        if (!needs_copy(node, &proposal, i)) continue;
+        node->in[i] = copy(g, node->in[i]);
+        node->in[i]->problem = node->problem;
+    }
+    if (proposal.pack.run) add_pack(g, node, &proposal);
     return KEEP;
 }
 
 void choose_solvers(Graph *g, const Preferences *preferences) {
-    if (preferences->forced) check_name(g->pool, preferences->forced);
+    if (preferences->forced) check_solver_name(g->pool, preferences->forced);
     rewrite(g, choose, (void *)preferences);
 }

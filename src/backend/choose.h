@@ -1,14 +1,32 @@
 /* Gives every step a solver. */
 #pragma once
 
-#include "backend/cpu.h"
+#include "backend/solver.h"
+#include "backend/tuning_db.h"
 
 typedef struct {
     const Cpu *cpu;
     const char *forced; /* "name" or "name:variant", or NULL */
     bool exact;
     double scratch_price, weight_price; /* the seconds that a byte is worth, where memory is limited */
+    const TuningDb *tuning;             /* or NULL */
+    const char *tuning_machine;         /* as its keys describe `cpu` */
 } Preferences;
 
-/* The choice does not depend on the thread count, so neither do a program's bits. */
+/* Untuned, the choice does not depend on the thread count, so neither do a program's bits. */
 void choose_solvers(Graph *g, const Preferences *preferences);
+
+/* Every variant of every solver: for (Candidate c = {0}; next_candidate(&c);) */
+typedef struct {
+    const Solver *solver;
+    int variant, solvers_seen;
+} Candidate;
+
+bool next_candidate(Candidate *candidate);
+bool is_named(Candidate candidate, const char *name); /* by "name" or "name:variant" */
+bool is_offer_of(const Offer *offer, Candidate candidate);
+void check_solver_name(Pool *pool, const char *name);
+
+/* Returns why the candidate declines the step, or else NULL with its proposal. */
+const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferences, Candidate candidate,
+                       Proposal *proposal);

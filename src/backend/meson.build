@@ -16,6 +16,8 @@ sources += files(
   'solvers/reference.c',
   'solvers/window.c',
   'solvers/winograd.c',
+  'tuning_db.c',
+  'tuning_keys.c',
   'walk.c',
 )
 subdir('kernels')

@@ -30,6 +30,7 @@ typedef struct {
     Offer pack;
     Shape packed;
     int64_t packed_channels; /* see Node.pack */
+    bool pack_sums;          /* it reads both operands, stands in for both, and holds parts of the result's sums */
 } Proposal;
 
 typedef struct {
@@ -39,6 +40,7 @@ typedef struct {
     int revision; /* raised when timings of it go stale */
     /* Returns why the solver declines, or NULL. Neither result nor inputs are empty. */
     const char *(*propose)(const Problem *problem, Proposal *proposal);
+    bool on_request; /* asked only when it is forced or has been timed, since asking loads a library */
 } Solver;
 
 extern const Solver *const solvers[]; /* ends with NULL */

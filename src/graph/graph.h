@@ -111,10 +111,11 @@ struct Node {
         } pack;
     };
 
-    bool constant;      /* the same on every run, so the constant block computes it */
-    const char *name;   /* of the user's tensor that it holds, or NULL */
-    const char *origin; /* the user's ops that it came from */
-    const Offer *offer; /* steps, once solvers are chosen */
+    bool constant;       /* the same on every run, so the constant block computes it */
+    const char *name;    /* of the user's tensor that it holds, or NULL */
+    const char *origin;  /* the user's ops that it came from */
+    const Offer *offer;  /* steps, once solvers are chosen */
+    const char *problem; /* its key in the tuning database, or that of the step whose solver added it; or NULL */
 
     /* Set by sweep(). */
     int id;   /* its place in the order */

@@ -85,7 +85,8 @@ typedef struct {
     int64_t persistent_bytes;
     snug_inplace_pair *pairs;
     int n_pairs;
-    int threads; /* the most lanes in any phase */
+    int threads;         /* the most lanes in any phase */
+    const char *warning; /* of trouble that did not stop the planning, or NULL */
 } Plan;
 
 /* What the cost model knows of the machine. */

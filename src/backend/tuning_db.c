@@ -1,0 +1,127 @@
+/* The file is one JSON object, replaced as a whole: readers need no lock, and writers take turns on a file beside it.
+ */
+#include "backend/tuning_db.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/units.h"
+
+enum { FORMAT_VERSION = 1, LOCK_SECONDS = 5, LOCK_POLL_MICROSECONDS = 2000 };
+
+static void release_json(void *json) { json_decref(json); }
+
+static json_t *owned(Pool *pool, json_t *json) {
+    if (!json) fail(pool, SNUG_NO_MEMORY, "out of memory");
+    pool_defer(pool, release_json, json);
+    return json;
+}
+
+static const char *database_path(Pool *pool) {
+    const char *chosen = getenv("SNUG_TUNING_DB"), *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (chosen) return *chosen ? pool_printf(pool, "%s", chosen) : NULL;
+    if (!cache || *cache != '/') cache = home && *home ? pool_printf(pool, "%s/.cache", home) : NULL;
+    return cache ? pool_printf(pool, "%s/snug/tuning-v%d.json", cache, FORMAT_VERSION) : NULL;
+}
+
+/* The document in the file, or a new one if there is no file yet. */
+static json_t *read_document(Pool *pool, const char *path) {
+    struct stat info;
+    bool exists = !stat(path, &info);
+    if (!exists && errno != ENOENT && errno != ENOTDIR) fail(pool, SNUG_IO, "%s", strerror(errno));
+    if (exists && !S_ISREG(info.st_mode)) fail(pool, SNUG_IO, "it is not a regular file");
+    if (!exists || !info.st_size) return owned(pool, json_pack("{s:i, s:{}}", "version", FORMAT_VERSION, "problems"));
+    json_error_t error;
+    json_t *document = json_load_file(path, 0, &error);
+    if (!document) fail(pool, SNUG_INVALID, "it is damaged or unreadable (%s); remove it to tune anew", error.text);
+    owned(pool, document);
+    if (json_integer_value(json_object_get(document, "version")) != FORMAT_VERSION ||
+        !json_is_object(json_object_get(document, "problems")))
+        fail(pool, SNUG_INVALID, "it is not a tuning database of version %d", FORMAT_VERSION);
+    return document;
+}
+
+static void read_entries(Pool *pool, TuningDb *db) {
+    json_object_update(db->entries, json_object_get(read_document(pool, db->path), "problems"));
+}
+
+static void close_descriptor(void *descriptor) { close(*(int *)descriptor); }
+
+/* Until the pool is freed. */
+static void take_lock(Pool *pool, const char *path) {
+    int *lock = NEW(pool, int, 1);
+    *lock = open(pool_printf(pool, "%s.lock", path), O_RDWR | O_CREAT | O_CLOEXEC, DEFFILEMODE);
+    if (*lock < 0) fail(pool, SNUG_IO, "it cannot be locked: %s", strerror(errno));
+    pool_defer(pool, close_descriptor, lock);
+    for (double deadline = seconds_now() + LOCK_SECONDS; flock(*lock, LOCK_EX | LOCK_NB);) {
+        if (errno != EWOULDBLOCK) fail(pool, SNUG_IO, "it cannot be locked: %s", strerror(errno));
+        if (seconds_now() > deadline) fail(pool, SNUG_IO, "it stayed locked for %d seconds", LOCK_SECONDS);
+        usleep(LOCK_POLL_MICROSECONDS);
+    }
+}
+
+static void merge_into_file(Pool *pool, TuningDb *db) {
+    /* Renaming would replace even a read-only file. */
+    struct stat info;
+    if (!stat(db->path, &info) && (!(info.st_mode & S_IWUSR) || access(db->path, W_OK)))
+        fail(pool, SNUG_IO, "it is read-only");
+    make_directories(pool, pool_printf(pool, "%.*s", (int)(basename(db->path) - db->path), db->path));
+    take_lock(pool, db->path);
+    json_t *document = read_document(pool, db->path);
+    if (json_object_update_recursive(json_object_get(document, "problems"), db->unsaved))
+        fail(pool, SNUG_NO_MEMORY, "out of memory");
+    NewFile *file = begin_file(pool, db->path);
+    if (json_dumpf(document, file->stream, JSON_INDENT(1) | JSON_SORT_KEYS | JSON_REAL_PRECISION(4)))
+        fail(pool, SNUG_IO, "it cannot be written: %s", strerror(errno));
+    finish_file(file);
+    json_object_clear(db->unsaved);
+}
+
+static bool succeeds(Pool *pool, snug_error *error, void (*action)(Pool *, TuningDb *), TuningDb *db) {
+    if (setjmp(*on_failure(pool, error))) return false;
+    action(pool, db);
+    return true;
+}
+
+/* Runs `action` in a pool of its own, so that its failure is only a warning. */
+static void attempt(TuningDb *db, void (*action)(Pool *, TuningDb *), const char *consequence) {
+    if (!db->path || db->warning) return;
+    snug_error error;
+    Pool *pool = pool_create(&error);
+    bool ok = pool && succeeds(pool, &error, action, db);
+    pool_free(pool);
+    if (!ok)
+        db->warning = pool_printf(db->pool, "the tuning database %s is %s: %s", db->path, consequence, error.message);
+}
+
+TuningDb *open_tuning_db(Pool *pool) {
+    TuningDb *db = NEW(pool, TuningDb, 1);
+    *db = (TuningDb){pool, database_path(pool), owned(pool, json_object()), owned(pool, json_object())};
+    attempt(db, read_entries, "ignored");
+    return db;
+}
+
+bool has_timings(const TuningDb *db) { return json_object_size(db->entries); }
+
+double stored_seconds(const TuningDb *db, const char *problem, const char *candidate) {
+    double seconds = json_number_value(json_object_get(json_object_get(db->entries, problem), candidate));
+    return seconds > 0 ? seconds : 0;
+}
+
+void record_seconds(TuningDb *db, const char *problem, const char *candidate, double seconds) {
+    json_t *tables[] = {db->entries, db->unsaved};
+    for (int i = 0; i < COUNT(tables); i++) {
+        json_t *entry = owned(db->pool, json_pack("{s:{s:f}}", problem, candidate, seconds));
+        if (json_object_update_recursive(tables[i], entry)) fail(db->pool, SNUG_NO_MEMORY, "out of memory");
+    }
+}
+
+void save_tuning_db(TuningDb *db) {
+    if (json_object_size(db->unsaved)) attempt(db, merge_into_file, "not updated");
+}
