@@ -111,7 +111,7 @@ static void define(Expansion *e, const ModelTensor *t, Value x) {
             declared->name, type_of(x), dtypes[declared->dtype].name);
     REQUIRE(g, fits_declaration(&x->shape, declared), "its result '%s' has shape %s, but is declared with %s",
             declared->name, shape_of(g, x), declared_shape_text(g->pool, declared));
-    if (!x->name) x->name = pool_printf(g->pool, "%s", declared->name);
+    give_name(x, pool_printf(g->pool, "%s", declared->name));
     e->values[t->index] = x;
 }
 

@@ -86,3 +86,8 @@ bool is_scalar(const Node *x, Number *value) {
     *value = load_number(x->dtype, x->data, 0);
     return true;
 }
+
+void give_name(Value x, const char *name) {
+    if (!x->name) x->name = name;
+    while (name && (x->prim == PRIM_TRANSPOSE || x->prim == PRIM_RESHAPE) && !(x = x->in[0])->name) x->name = name;
+}

@@ -168,6 +168,10 @@ Dtype core_dtype(const Node *node);
 /* The value under all of x's views. */
 const Node *viewed(const Node *x);
 
+/* Names x, unless it has a name. What it transposes or reshapes is named too, since such views tend to cancel while the
+ * tensor lives on in another layout. */
+void give_name(Value x, const char *name);
+
 /* Whether x is one known number, however it is broadcast. */
 bool is_scalar(const Node *x, Number *value);
 

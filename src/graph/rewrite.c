@@ -48,12 +48,6 @@ static Value apply(Graph *g, Rule rule, void *context, Value node, Value const *
     return !result && rewired && is_view(node) ? same_view(g, node, node->in[0]) : result;
 }
 
-/* Also to what a transpose or reshape shows, since the view may vanish while the tensor lives on in another layout. */
-static void pass_name_on(const char *name, Value x) {
-    if (!x->name) x->name = name;
-    while (name && (x->prim == PRIM_TRANSPOSE || x->prim == PRIM_RESHAPE) && !(x = x->in[0])->name) x->name = name;
-}
-
 void rewrite(Graph *g, Rule rule, void *context) {
     sweep(g);
     Pool *pool = pool_child(g->pool);
@@ -65,7 +59,7 @@ void rewrite(Graph *g, Rule rule, void *context) {
     for (int at = 0; at < count; at++) {
         Value node = old[at], result = apply(g, rule, context, node, replacements);
         replacements[at] = result ? result : node;
-        pass_name_on(node->name, replacements[at]);
+        give_name(replacements[at], node->name);
         if (replacements[at] == node) {
             APPEND(g->pool, g->nodes, g->n_nodes, node);
             continue;

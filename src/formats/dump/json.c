@@ -34,11 +34,11 @@ static json_t *step_json(Pool *pool, const Report *report, const Survey *s, cons
         if (operation_name(node, i)) append(pool, fused, json_string(operation_name(node, i)));
     for (int i = 0; i < node->n_in; i++)
         append(pool, inputs, buffer_id(s, volume(&node->in[i]->shape) ? step->first : NULL, i));
-    const char *name = node_label(pool, node), *ops = node_ops(pool, node);
+    const char *name = node_label(pool, node), *ops = node_ops(pool, node), *detail = primitive_text(pool, node);
     const char *in_place = step->overwrites ? node_label(pool, step->overwrites) : NULL;
     const json_t *shape = shape_json(pool, &node->shape);
-    return json_pack("{ss ss ss ss sO ss sO si sb si sO so ss? sI sf so*}", "name", name, "ops", ops, "primitive",
-                     prim_name(node->prim), "solver", node->offer->name, "fused", fused, "type",
+    return json_pack("{ss ss ss ss ss sO ss sO si sb si sO so ss? sI sf so*}", "name", name, "ops", ops, "primitive",
+                     prim_name(node->prim), "detail", detail, "solver", node->offer->name, "fused", fused, "type",
                      dtypes[node->dtype].name, "shape", shape, "stage", step->stage, "chained", step->chained, "fills",
                      step->fills, "inputs", inputs, "buffer", buffer_id(s, step->first, node->n_in), "in_place",
                      in_place, "scratch_bytes", (Int)step->scratch_bytes, "estimated_ms", step->seconds * 1e3,

@@ -16,6 +16,7 @@ function sizeText(bytes) {
 }
 
 const typeText = (tensor) => `${tensor.type} ${tensor.shape.join("\u00d7") || "scalar"}`;
+const workText = (step) => [step.detail, step.fused.join(" ")].filter(Boolean).join(" + ");
 const listText = (names) => names.slice(0, 8).join(", ") + (names.length > 8 ? ` and ${names.length - 8} more` : "");
 
 // ---- The plan, with time counted in steps ----
@@ -28,7 +29,7 @@ const steps = plan.steps.map((step, index) => ({
   ...step,
   index,
   live_bytes: plan.stages[step.stage].live_bytes,
-  words: [step.name, step.solver, step.primitive, step.ops, ...step.fused].join("\n").toLowerCase(),
+  words: [step.name, step.solver, step.ops, workText(step)].join("\n").toLowerCase(),
 }));
 
 const boxes = plan.buffers
@@ -121,16 +122,23 @@ function drawBoxes({ pen, x, y }, view) {
   pen.globalAlpha = 1;
 }
 
+// The curve's risers are faint, so that they do not hide the buffers.
 function drawStages({ pen, x, y }, view) {
-  Object.assign(pen, { fillStyle: colour("chain"), strokeStyle: colour("ink"), lineWidth: 1.5 });
+  const [ink, chain] = [colour("ink"), colour("chain")];
+  Object.assign(pen, { strokeStyle: ink, lineWidth: 1 });
   pen.beginPath();
   plan.stages.forEach((stage, index) => {
-    const [from, to] = [x(startOf(index)), x(endOf(index))];
+    const [from, to, level] = [x(startOf(index)), x(endOf(index)), y(Math.max(stage.live_bytes, view.bottom))];
+    pen.fillStyle = chain;
     if (stage.step_count > 1) pen.fillRect(from + 1, y(view.bottom) + 4, Math.max(to - from - 3, 1), 5);
-    pen.lineTo(from, y(clamp(stage.live_bytes, view.bottom, view.top)));
-    pen.lineTo(to, y(clamp(stage.live_bytes, view.bottom, view.top)));
+    pen.fillStyle = ink;
+    pen.fillRect(from, level - 1, to - from, 2);
+    pen.lineTo(from, level);
+    pen.lineTo(to, level);
   });
+  pen.globalAlpha = 0.25;
   pen.stroke();
+  pen.globalAlpha = 1;
 }
 
 function drawPeak({ pen, x, y }, view) {
@@ -229,7 +237,7 @@ function describeBox(box) {
 }
 
 function describeStep(step) {
-  return step && [`Step ${step.index}: ${step.name}`, `${step.solver}, ${typeText(step)}`, `${sizeText(step.live_bytes)} live`];
+  return step && [`Step ${step.index}: ${step.name}`, workText(step), typeText(step), `${sizeText(step.live_bytes)} live`];
 }
 
 function watchMap(map) {
@@ -318,7 +326,7 @@ const showStepRows = makeTable($("steps"), [
   { title: "Result", value: (step) => step.name, style: "long" },
   { title: "Type", value: typeText },
   { title: "Solver", value: (step) => step.solver },
-  { title: "Fused", value: (step) => step.fused.join(" "), style: "long" },
+  { title: "Work", value: workText, style: "long" },
   { title: "Chain", value: (step) => (step.chained ? startOf(step.stage) : -1), text: (first) => (first < 0 ? "" : `from ${first}`) },
   { title: "In place", value: (step) => (step.in_place ? "yes" : "") },
   bytesColumn("Scratch", (step) => step.scratch_bytes),

@@ -34,7 +34,7 @@ const char *primitive_text(Pool *pool, const Node *node) {
                            (long long)node->slice.step);
     case PRIM_REDUCE: return pool_printf(pool, "%s %s", name, folds[node->reduce.fold]);
     case PRIM_WINDOW:
-        return pool_printf(pool, "%s %s %s", name, folds[node->window.fold],
+        return pool_printf(pool, "%s pool %s", folds[node->window.fold],
                            taps_text(pool, node->window.taps, node->shape.rank - 2));
     case PRIM_NORM: return norms[node->norm.kind];
     case PRIM_CONV:
