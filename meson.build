@@ -9,6 +9,7 @@ includes = include_directories('include', 'src')
 dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m')]
 nanopb = cc.find_library('protobuf-nanopb', has_headers: 'pb_decode.h')
 cc.has_header('uthash.h', required: true)
+cc.has_header('xxhash.h', required: true)
 
 sources = []
 kernels = []

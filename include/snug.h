@@ -90,7 +90,8 @@ typedef struct {
 
 SNUG_API snug_status snug_graph_create(snug_graph **graph, snug_error *error);
 
-/* Reads a JSON graph or an ONNX model, told apart by content. The file must not change while the graph exists. */
+/* Reads a JSON graph, an ONNX model or a saved program, told apart by content. The file may be deleted or replaced, but
+ * not written to, while the graph exists; nor may a saved program's while a program compiled from it does. */
 SNUG_API snug_status snug_graph_load(const char *path, snug_graph **graph, snug_error *error);
 
 SNUG_API void snug_graph_free(snug_graph *graph);
@@ -110,6 +111,9 @@ SNUG_API snug_status snug_graph_mark_output(snug_graph *graph, const char *name,
  * between compilations. */
 SNUG_API snug_status snug_graph_set_shape(snug_graph *graph, const char *name, int rank, const int64_t *shape,
                                           snug_error *error);
+
+/* Lists the inputs in the order of their ports, with the shapes known so far. The list lasts as long as the graph. */
+SNUG_API snug_status snug_graph_inputs(snug_graph *graph, const snug_tensor **inputs, size_t *count, snug_error *error);
 
 /* Whether an input's value decides a shape, as that of ONNX Reshape's second input does. Such an input has to be made a
  * constant, with snug_graph_add_tensor, before the graph is compiled. */
@@ -155,6 +159,9 @@ typedef struct {
 
 #define SNUG_SMALLEST (-1)
 
+/* Reads a limit as people write it: 4096, 512KiB, 1.5M or 2MB. */
+SNUG_API snug_status snug_parse_size(const char *text, int64_t *bytes, snug_error *error);
+
 /* All zeros means the defaults. */
 typedef struct {
     int threads; /* default: the CPUs that the process may use */
@@ -179,6 +186,12 @@ SNUG_API void snug_program_free(snug_program *program);
 
 /* Trouble that did not stop the compilation, such as a damaged tuning database; or NULL. */
 SNUG_API const char *snug_program_warning(const snug_program *program);
+
+/* Compiles `graph` and writes it with its options and packed weights. snug_graph_load and snug_compile open the file on
+ * any CPU and in any later release: the saved options stand in for the defaults, and the packed weights are shared
+ * through the file's mapping if they suit, or else made again. */
+SNUG_API snug_status snug_save(const snug_graph *graph, const snug_options *options, const char *path,
+                               snug_error *error);
 
 /* Ports have their final type, shape and strides, and last as long as the program. Constants whose value came with the
  * graph are not ports. */

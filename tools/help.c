@@ -5,8 +5,8 @@
 #define PURPOSE "compiles a neural network into a program whose memory is planned to the byte, and runs it"
 
 static const char conventions[] =
-    "GRAPH is an ONNX model or a oneDNN Graph JSON file. Results go to stdout and messages to stderr.\n"
-    "The exit status is 0 on success, 1 on failure and 2 on wrong usage.\n";
+    "GRAPH is an ONNX model, a oneDNN Graph JSON file or a saved program. Results go to stdout and messages\n"
+    "to stderr. The exit status is 0 on success, 1 on failure and 2 on wrong usage.\n";
 
 void print_overview(const Command *const *commands, int count) {
     puts("Usage: snug COMMAND [ARGUMENT]...\nsnug " PURPOSE ".\n\nCommands:");

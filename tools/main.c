@@ -7,10 +7,11 @@
 #include "progress.h"
 
 /* Each is defined in the file of its name. */
-extern const Command bench_command, conv_command, dump_command, pack_command, run_command, tune_command;
+extern const Command run_command, bench_command, dump_command, compile_command, tune_command, conv_command,
+    pack_command;
 
 static const Command *const commands[] = {
-    &run_command, &bench_command, &dump_command, &tune_command, &conv_command, &pack_command,
+    &run_command, &bench_command, &dump_command, &compile_command, &tune_command, &conv_command, &pack_command,
 };
 
 static const Command *find_command(Pool *pool, const char *name) {

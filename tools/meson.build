@@ -6,6 +6,7 @@ snug_tool = executable('snug', files(
   'conv_benchdnn.c',
   'conv_graph.c',
   'conv_miopen.c',
+  'compile.c',
   'help.c',
   'load.c',
   'main.c',

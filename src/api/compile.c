@@ -9,6 +9,15 @@ static void keep_literals(const Graph *g) {
         if (node->prim == PRIM_CONSTANT) node->data = pool_copy(g->pool, node->data, node_bytes(node), 1);
 }
 
+static void fill_persistent(Pool *pool, snug_program *program, const Model *model) {
+    if (model && model->saved && adopt_saved(program, model)) return;
+    program->persistent = allocate_block(pool, &program->options.allocator, program->plan->persistent_bytes);
+    if (program->has_constant_inputs)
+        keep_literals(program->plan->graph);
+    else
+        bind_constants(pool, program, NULL, model);
+}
+
 static snug_program *build(Pool *pool, Source source, const Model *model, const snug_options *options) {
     snug_program *program = NEW(pool, snug_program, 1);
     *program =
@@ -20,11 +29,7 @@ static snug_program *build(Pool *pool, Source source, const Model *model, const 
     for (int i = 0; i < g->n_inputs; i++) program->has_constant_inputs |= g->inputs[i].tensor.constant;
     if (options->plan_only) return program;
 
-    program->persistent = allocate_block(pool, &options->allocator, program->plan->persistent_bytes);
-    if (program->has_constant_inputs)
-        keep_literals(g);
-    else
-        bind_constants(pool, program, NULL, model);
+    fill_persistent(pool, program, model);
     if (!options->caller_arena)
         program->arena = allocate_block(pool, &options->allocator, program->plan->main.arena_bytes);
     return program;
@@ -56,7 +61,8 @@ snug_status snug_compile(const snug_graph *graph, const snug_options *options, s
     if (program) *program = NULL;
     if (!graph || !program)
         return report(error, SNUG_INVALID, "snug_compile needs a graph and a place for the program");
-    return compile_source(model_source(graph), graph, options, program, error);
+    snug_options chosen = options_for(graph, options);
+    return compile_source(model_source(graph), graph, &chosen, program, error);
 }
 
 void snug_program_free(snug_program *program) {

@@ -1,6 +1,7 @@
 /* The calls that build and load graphs. A graph stays usable after a call on it has failed. */
 #include "formats/json.h"
 #include "formats/onnx.h"
+#include "formats/saved.h"
 #include "graph/ops/op.h"
 #include "graph/partition.h"
 
@@ -28,7 +29,7 @@ static void load(Model *model, const char *path) {
     APPEND(pool, model->files, model->n_files, file);
     set_place(pool, model->path);
     if (!file.size) fail(pool, SNUG_INVALID, "the file is empty");
-    (looks_like_json(file) ? read_json_graph : read_onnx)(model, file);
+    (looks_saved(file) ? read_saved : looks_like_json(file) ? read_json_graph : read_onnx)(model, file);
 }
 
 snug_status snug_graph_load(const char *path, snug_graph **graph, snug_error *error) {
@@ -45,6 +46,11 @@ snug_status snug_graph_load(const char *path, snug_graph **graph, snug_error *er
 
 void snug_graph_free(snug_graph *graph) {
     if (graph) pool_free(graph->pool);
+}
+
+/* The packed weights in a saved program are those of the graph as it was saved. */
+static void note_change(Model *model) {
+    if (model->saved) model->saved->fingerprint = 0;
 }
 
 static void add_tensor(Model *model, const snug_tensor *t, const void *data) {
@@ -69,6 +75,7 @@ static void add_tensor(Model *model, const snug_tensor *t, const void *data) {
     known->tensor.name = name;
     known->data = data;
     known->given = NULL;
+    note_change(model);
 }
 
 snug_status snug_graph_add_tensor(snug_graph *graph, const snug_tensor *tensor, const void *data, snug_error *error) {
@@ -126,6 +133,7 @@ static void add_op(Model *model, const snug_op *given) {
     const Op *row = find_row(&op);
     if (row) check_op(pool, row, &op);
     APPEND(pool, model->ops, model->n_ops, op);
+    note_change(model);
 }
 
 snug_status snug_graph_add_op(snug_graph *graph, const snug_op *op, snug_error *error) {
@@ -140,6 +148,7 @@ snug_status snug_graph_mark_output(snug_graph *graph, const char *name, snug_err
     if (setjmp(*on_failure(graph->pool, error))) return pool_status(graph->pool);
     require(graph->pool, name, "the name");
     mark_output(graph, model_tensor(graph, name));
+    note_change(graph);
     return SNUG_OK;
 }
 
@@ -153,6 +162,21 @@ snug_status snug_graph_set_shape(snug_graph *graph, const char *name, int rank, 
     Shape given = {.rank = checked_count(graph->pool, shape, rank, "the shape")};
     for (int axis = 0; axis < rank; axis++) given.dim[axis] = shape[axis];
     set_input_shape(graph, name, &given);
+    return SNUG_OK;
+}
+
+snug_status snug_graph_inputs(snug_graph *graph, const snug_tensor **inputs, size_t *count, snug_error *error) {
+    if (!graph) return no_graph(error);
+    if (setjmp(*on_failure(graph->pool, error))) return pool_status(graph->pool);
+    require(graph->pool, inputs, "the place for the inputs");
+    require(graph->pool, count, "the place for their count");
+    set_place(graph->pool, graph->path);
+    int found;
+    ModelTensor **tensors = model_inputs(graph->pool, graph, &found);
+    snug_tensor *list = NEW(graph->pool, snug_tensor, found);
+    for (int i = 0; i < found; i++) list[i] = resolved_input(graph, tensors[i]);
+    *inputs = list;
+    *count = found;
     return SNUG_OK;
 }
 

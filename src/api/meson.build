@@ -7,5 +7,10 @@ sources += files(
   'profile.c',
   'run.c',
   'tune.c',
+  'save.c',
   'graph.c',
 )
+
+sources += vcs_tag(input: 'source_id.h.in', output: 'source_id.h',
+                   command: ['sh', '-c', 'find "$0" -name "*.[ch]" -print0 | LC_ALL=C sort -z | xargs -0 cat | sha256sum',
+                             meson.project_source_root() / 'src'])

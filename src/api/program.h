@@ -27,6 +27,13 @@ snug_program *compile_in_pool(Pool *pool, Source source, snug_options options);
 void tune_source(Pool *pool, Source source, snug_options options, const void *const *inputs,
                  const snug_tuning_observer *observer);
 
+/* The given options, or NULL, with those of a saved program in place of the defaults. */
+snug_options options_for(const Model *model, const snug_options *given);
+
+/* Makes the packed weights of a saved model the persistent block, if they suit the program's plan. Either way it checks
+ * the weights that will be read. */
+bool adopt_saved(snug_program *program, const Model *model);
+
 /* Memory from the program's allocator, until `pool` is freed. NULL for 0 bytes. */
 void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes);
 

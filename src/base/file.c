@@ -63,6 +63,17 @@ MappedFile map_file(Pool *pool, const char *path) {
     return mapping->file;
 }
 
+MappedFile map_again(Pool *pool, MappedFile part) {
+    if (!part.size) return (MappedFile){0};
+    Mapping *mapping = pool_copy(pool, &(Mapping){.source = -1, .copy = -1}, 1, sizeof *mapping);
+    pool_defer(pool, release_mapping, mapping);
+    size_t head = (uintptr_t)part.data % getpagesize();
+    const uint8_t *data = mremap((void *)(part.data - head), 0, head + part.size, MREMAP_MAYMOVE);
+    if (data == MAP_FAILED) fail(pool, SNUG_NO_MEMORY, "cannot map the file again: %s", strerror(errno));
+    mapping->file = (MappedFile){data, head + part.size};
+    return (MappedFile){data + head, part.size};
+}
+
 void release_pages(const MappedFile *file) {
     if (file->size) madvise((void *)file->data, file->size, MADV_DONTNEED);
 }

@@ -13,6 +13,9 @@ typedef struct {
 /* Maps a file for reading until the pool is freed. A pipe is read to its end. */
 MappedFile map_file(Pool *pool, const char *path);
 
+/* A second mapping of a part of a mapped file, which shares its pages and may outlive it. */
+MappedFile map_again(Pool *pool, MappedFile part);
+
 /* Lets the resident pages go; they are read again if they are touched again. */
 void release_pages(const MappedFile *file);
 

@@ -8,6 +8,8 @@ sources += files(
   'onnx_tensor.c',
   'ports.c',
   'protobuf.c',
+  'saved_read.c',
+  'saved_write.c',
 )
 
 subdir('dump')

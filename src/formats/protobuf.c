@@ -1,6 +1,7 @@
 #include "formats/protobuf.h"
 
 #include <pb_decode.h>
+#include <pb_encode.h>
 
 static void check(Pool *pool, const pb_istream_t *stream, bool ok) {
     if (!ok) fail(pool, SNUG_INVALID, "the file is truncated or is not an ONNX model (%s)", PB_GET_ERROR(stream));
@@ -75,3 +76,33 @@ int64_t *integer_fields(Proto message, int number, size_t *count) {
     for (size_t i = 0; i < *count; i++) values[i] = next_integer(&encoded);
     return values;
 }
+
+static bool append_bytes(pb_ostream_t *stream, const pb_byte_t *bytes, size_t count) {
+    Proto *message = stream->state;
+    uint8_t *data = (uint8_t *)message->data;
+    for (size_t i = 0; i < count; i++) APPEND(message->pool, data, message->size, bytes[i]);
+    message->data = data;
+    return true;
+}
+
+static pb_ostream_t start_field(Proto *message, pb_wire_type_t type, int number) {
+    pb_ostream_t stream = {append_bytes, message, SIZE_MAX};
+    pb_encode_tag(&stream, type, number);
+    return stream;
+}
+
+void put_integer(Proto *message, int number, int64_t value) {
+    pb_ostream_t stream = start_field(message, PB_WT_VARINT, number);
+    pb_encode_varint(&stream, value);
+}
+
+void put_bytes(Proto *message, int number, const void *data, size_t size) {
+    pb_ostream_t stream = start_field(message, PB_WT_STRING, number);
+    pb_encode_string(&stream, data, size);
+}
+
+void put_text(Proto *message, int number, const char *text) {
+    if (text) put_bytes(message, number, text, strlen(text));
+}
+
+void put_message(Proto *message, int number, Proto part) { put_bytes(message, number, part.data, part.size); }

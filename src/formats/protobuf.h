@@ -26,3 +26,9 @@ const char *proto_text(Proto value);
 /* Repeated numbers, packed or not. The fixed-width ones come as one run of little-endian bytes. */
 Proto fixed_fields(Proto message, int number);
 int64_t *integer_fields(Proto message, int number, size_t *count);
+
+/* Writing appends to a message that starts as (Proto){pool}. */
+void put_integer(Proto *message, int number, int64_t value);
+void put_bytes(Proto *message, int number, const void *data, size_t size);
+void put_text(Proto *message, int number, const char *text); /* nothing, if it is NULL */
+void put_message(Proto *message, int number, Proto part);

@@ -49,7 +49,8 @@ struct snug_graph {
     ModelTensor **outputs;
     ModelOp *ops;
     Symbol *symbols;
-    MappedFile *files; /* that `data` points into */
+    struct Saved *saved; /* if the file is a saved program */
+    MappedFile *files;   /* that `data` points into */
     int n_tensors, n_outputs, n_ops, n_files;
 };
 
