@@ -44,3 +44,6 @@ import('pkgconfig').generate(name: 'snug', description: 'A graph compiler that p
 subdir('tools')
 subdir('examples')
 subdir('tests')
+if get_option('python')
+  subdir('python')
+endif

@@ -11,6 +11,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 TOOL = Path(os.environ.get("SNUG", ROOT / "build/tools/snug")).resolve()
+IS_SANITIZED = TOOL.exists() and b"__asan_init" in TOOL.read_bytes()
+
+# Python cannot load a sanitized library.
+os.environ["SNUG_LIBRARY"] = str(TOOL.parent.parent / "libsnug.so")
+collect_ignore = ["test_python.py"] if IS_SANITIZED else []
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from conftest import ROOT, TOOL
+from conftest import IS_SANITIZED, ROOT, TOOL
 
 BUILD = TOOL.parent.parent
 
@@ -18,7 +18,7 @@ def shell(command, **env):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """Finds a file by name among those that are installed."""
-    if "__asan_init" in shell('nm "$TOOL"', TOOL=TOOL):
+    if IS_SANITIZED:
         pytest.skip("a sanitized library needs flags that pkg-config does not give")
     root = tmp_path_factory.mktemp("root")
     shell('meson install -C "$BUILD" --no-rebuild', BUILD=BUILD, DESTDIR=root)

@@ -17,7 +17,8 @@ snug_tool = executable('snug', files(
   'run.c',
   'seeded.c',
   'tune.c',
-), dependencies: snug_internal, c_args: '-DSNUG_VERSION="@0@"'.format(meson.project_version()), install: true)
+), dependencies: snug_internal, c_args: '-DSNUG_VERSION="@0@"'.format(meson.project_version()), install: true,
+   install_tag: 'bin')
 
 install_data('completion.bash', rename: 'snug', install_dir: get_option('datadir') / 'bash-completion/completions')
 if meson.can_run_host_binaries()

@@ -1,5 +1,12 @@
 /* Making a program, and what can be asked of it. */
 #include "api/program.h"
+#include "base/units.h"
+
+snug_status snug_parse_size(const char *text, int64_t *bytes, snug_error *error) {
+    if (!text || !bytes) return report(error, SNUG_INVALID, "snug_parse_size needs a text and a place for the size");
+    if (parse_size(text, bytes)) return SNUG_OK;
+    return report(error, SNUG_INVALID, "'%s' is not a size such as 4096, 512KiB or 1.5MiB", text);
+}
 
 static const char *own_text(Pool *pool, const char *text) { return text ? pool_printf(pool, "%s", text) : NULL; }
 
