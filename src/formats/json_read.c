@@ -212,16 +212,19 @@ void read_json_graph(Model *model, MappedFile file) {
     const char *place = set_place(model->pool, model->path);
     Pool *pool = pool_child(model->pool);
     Reader r = {model, pool, own_json(pool, json_object())};
-    const json_t *root = parse_lenient_json(pool, file), *ops = optional_list(pool, root, "graph");
+    const json_t *root = parse_json_outline(pool, file), *ops = optional_list(pool, root, "graph");
     if (!json_array_size(ops)) fail(pool, SNUG_INVALID, "there is no \"graph\" list with ops in it");
 
     const json_t *inputs = optional_list(pool, root, "input_ports");
     for (size_t i = 0; i < json_array_size(inputs); i++) listed_tensor(&r, inputs, i);
     for (size_t i = 0; i < json_array_size(ops); i++) {
-        set_place(pool, pool_printf(pool, "%s: entry %zu of \"graph\"", model->path, i));
-        read_op(&r, json_array_get(ops, i));
+        Reader one = {model, pool_child(pool), r.op_ids};
+        const json_t *op = parse_json_item(one.scratch, file, json_array_get(ops, i));
+        set_place(pool, pool_printf(one.scratch, "%s: entry %zu of \"graph\"", model->path, i));
+        read_op(&one, op);
+        set_place(pool, model->path);
+        pool_free(one.scratch);
     }
-    set_place(pool, model->path);
     read_outputs(&r, optional_list(pool, root, "output_ports"));
     set_place(pool, place);
     pool_free(pool);

@@ -32,6 +32,8 @@ json_t *own_json(Pool *pool, json_t *json) {
 }
 
 static bool is_utf8(const char *text, size_t size) {
+    while (size && (uint8_t)text[size - 1] < 0x80) size--;
+    if (!size) return true;
     json_t *string = json_stringn(text, size);
     json_decref(string);
     return string != NULL;
@@ -52,6 +54,8 @@ typedef struct {
     const char *at, *end;
     const char *token_end;
     bool is_quoted_word, is_string, is_latin1;
+    const char *outlined; /* the start of the file, if items are left out */
+    int64_t depth;
 } Feed;
 
 static const char *string_end(const char *at, const char *end) {
@@ -77,8 +81,25 @@ static bool is_unreadable_number(const char *word, size_t size) {
     return value && errno == ERANGE && !*rest;
 }
 
+static int depth_change(char c) { return (c == '{' || c == '[') - (c == '}' || c == ']'); }
+
+static const char *object_end(const char *at, const char *end) {
+    for (int64_t depth = 0; at < end; at = *at == '"' ? string_end(at, end) : at + 1)
+        if (!(depth += depth_change(*at))) return at + 1;
+    return end;
+}
+
+enum { ITEM_DEPTH = 2, LONGEST_STUB = 32 };
+
+static int write_stub(Feed *feed, char *out) {
+    const char *item = feed->at;
+    feed->at = feed->token_end = object_end(item, feed->end);
+    return snprintf(out, LONGEST_STUB, "{\"at\":%td}", item - feed->outlined);
+}
+
 static void start_token(Feed *feed) {
     const char *at = feed->at;
+    feed->depth += depth_change(*at);
     feed->is_string = *at == '"';
     feed->token_end = feed->is_string ? string_end(at, feed->end) : word_end(at, feed->end);
     feed->is_quoted_word = !feed->is_string && feed->token_end > at && is_unreadable_number(at, feed->token_end - at);
@@ -89,8 +110,12 @@ static void start_token(Feed *feed) {
 static size_t feed_text(void *buffer, size_t room, void *context) {
     Feed *feed = context;
     char *out = buffer;
-    while (feed->at < feed->end && out + sizeof "\\u0000" <= (char *)buffer + room) {
+    while (feed->at < feed->end && out + LONGEST_STUB <= (char *)buffer + room) {
         if (feed->at == feed->token_end) {
+            if (feed->outlined && feed->depth == ITEM_DEPTH && *feed->at == '{') {
+                out += write_stub(feed, out);
+                continue;
+            }
             start_token(feed);
             if (feed->is_quoted_word) *out++ = '"';
         }
@@ -105,12 +130,35 @@ static size_t feed_text(void *buffer, size_t room, void *context) {
     return out - (char *)buffer;
 }
 
+static json_t *load(const char *text, const char *end, bool outlined, json_error_t *error) {
+    Feed feed = {text, end, text, .outlined = outlined ? text : NULL};
+    return json_load_callback(feed_text, &feed, JSON_REJECT_DUPLICATES, error);
+}
+
+static const char *start_of(MappedFile file) { return (const char *)without_mark(file).data; }
+static const char *end_of(MappedFile file) { return (const char *)file.data + file.size; }
+
 json_t *parse_lenient_json(Pool *pool, MappedFile file) {
     if (is_utf16(file)) fail(pool, SNUG_INVALID, "the file is UTF-16; save it as UTF-8");
-    file = without_mark(file);
-    const char *text = (const char *)file.data;
     json_error_t error;
-    json_t *json = json_load_callback(feed_text, &(Feed){text, text + file.size, text}, JSON_REJECT_DUPLICATES, &error);
+    json_t *json = load(start_of(file), end_of(file), false, &error);
     if (!json) fail(pool, SNUG_INVALID, "line %d, column %d: %s", error.line, error.column, error.text);
     return own_json(pool, json);
+}
+
+/* Only a parse of the whole file can say where a fault is. */
+static json_t *parse_part(Pool *pool, MappedFile file, const char *text, const char *end, bool outlined) {
+    json_t *json = load(text, end, outlined, NULL);
+    if (!json) parse_lenient_json(pool, file);
+    return own_json(pool, json);
+}
+
+json_t *parse_json_outline(Pool *pool, MappedFile file) {
+    return parse_part(pool, file, start_of(file), end_of(file), true);
+}
+
+const json_t *parse_json_item(Pool *pool, MappedFile file, const json_t *stub) {
+    if (!json_is_object(stub)) return stub;
+    const char *item = start_of(file) + json_integer_value(json_object_get(stub, "at"));
+    return parse_part(pool, file, item, object_end(item, end_of(file)), false);
 }
