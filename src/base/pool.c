@@ -6,7 +6,7 @@
 
 #include <sanitizer/asan_interface.h>
 
-enum { CHUNK_BYTES = 32 << 10, ALIGNMENT = _Alignof(max_align_t), RED_ZONE = ALIGNMENT };
+enum { FIRST_CHUNK_BYTES = 2 << 10, CHUNK_BYTES = 32 << 10, ALIGNMENT = _Alignof(max_align_t), RED_ZONE = ALIGNMENT };
 
 typedef struct Chunk {
     struct Chunk *next;
@@ -119,11 +119,12 @@ static void *try_alloc(Pool *pool, size_t bytes) {
     if (bytes > CHUNK_BYTES / 4) return add_chunk(pool, bytes);
     size_t taken = round_up((int64_t)bytes, ALIGNMENT) + RED_ZONE;
     if (taken > pool->spare_bytes) {
-        char *fresh = add_chunk(pool, CHUNK_BYTES);
+        size_t size = pool->chunks || taken > FIRST_CHUNK_BYTES ? CHUNK_BYTES : FIRST_CHUNK_BYTES;
+        char *fresh = add_chunk(pool, size);
         if (!fresh) return NULL;
-        ASAN_POISON_MEMORY_REGION(fresh, CHUNK_BYTES);
+        ASAN_POISON_MEMORY_REGION(fresh, size);
         pool->spare = fresh;
-        pool->spare_bytes = CHUNK_BYTES;
+        pool->spare_bytes = size;
     }
     void *memory = pool->spare;
     ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
@@ -145,10 +146,12 @@ void *pool_copy(Pool *pool, const void *data, int64_t count, size_t size) {
 }
 
 char *pool_printf(Pool *pool, const char *format, ...) {
+    char brief[256];
     va_list args;
     va_start(args, format);
-    int64_t size = (int64_t)vsnprintf(NULL, 0, format, args) + 1;
+    int64_t size = (int64_t)vsnprintf(brief, sizeof brief, format, args) + 1;
     va_end(args);
+    if (size > 0 && size <= (int64_t)sizeof brief) return pool_copy(pool, brief, size, 1);
     char *text = NEW(pool, char, max64(size, 1));
     va_start(args, format);
     vsnprintf(text, size, format, args);
