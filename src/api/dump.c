@@ -11,10 +11,13 @@ static const struct {
     const char *name;
     void (*plan)(Pool *pool, FILE *out, const Report *report);
     void (*graph)(Pool *pool, FILE *out, const Graph *g);
-    bool shows_tradeoffs;
+    bool shows_totals, shows_tradeoffs;
 } formats[] = {
-    {"text", dump_text, dump_graph_text}, {"json", dump_json, dump_graph_json},         {"csv", dump_csv},
-    {"dot", dump_dot, dump_graph_dot},    {"html", dump_html, .shows_tradeoffs = true},
+    {"text", dump_text, dump_graph_text, .shows_totals = true},
+    {"json", dump_json, dump_graph_json, .shows_totals = true},
+    {"csv", dump_csv},
+    {"dot", dump_dot, dump_graph_dot},
+    {"html", dump_html, .shows_totals = true, .shows_tradeoffs = true},
 };
 
 static int find_format(Pool *pool, const char *name) {
@@ -106,8 +109,11 @@ static void write_plan(Pool *pool, FILE *out, const snug_program *program, const
         explain_tensor(pool, out, plan, options->graph, options->why);
         return;
     }
-    Report report = {plan, options->title ? options->title : "", whole_tensor_arena(pool, plan, SNUG_PLANNER_REFCOUNT),
-                     whole_tensor_arena(pool, plan, SNUG_PLANNER_NONE)};
+    Report report = {plan, options->title ? options->title : ""};
+    if (formats[format].shows_totals) {
+        report.refcount_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_REFCOUNT);
+        report.no_reuse_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_NONE);
+    }
     if (options->outputs) report.measured = measure(pool, program, options);
     if (options->graph && formats[format].shows_tradeoffs)
         find_tradeoffs(pool, &report, options->graph, &program->options);
