@@ -1,5 +1,7 @@
 """Saved programs."""
 
+import json
+
 import numpy as np
 import pytest
 from conftest import ROOT
@@ -57,6 +59,19 @@ def test_limits_are_kept_unless_overridden(snug, save):
         in snug("run", path, "--planner", "none", "--no-chains", status=1).stderr
     )
     snug("run", path, "--planner", "none", "--memory-limit", "1GiB")
+
+
+def test_tuned_solvers_travel_with_the_file(snug, onnx_file, tmp_path, w):
+    model, database = (onnx_file(NETWORK, w=w), "--shape", "x=2x32x20x20"), tmp_path / "tuning.json"
+    tuned = {"SNUG_TUNING_DB": str(database)}
+    snug("tune", *model, env=tuned)
+    stored = json.loads(database.read_text())
+    for times in stored["problems"].values():
+        times.update({solver: 1e-6 for solver in times if solver.startswith("implicit_gemm")})
+    database.write_text(json.dumps(stored))
+    snug("compile", *model, "-o", "tuned.snug", env=tuned)
+    assert "winograd" in snug("dump", *model).stdout
+    assert "winograd" not in snug("dump", "tuned.snug").stdout
 
 
 def test_original_weights_are_read_only_to_pack_again(snug, run, save, x, w):

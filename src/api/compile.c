@@ -26,6 +26,7 @@ static void fill_persistent(Pool *pool, snug_program *program, const Model *mode
 }
 
 static snug_program *build(Pool *pool, Source source, const Model *model, const snug_options *options) {
+    if (model && model->saved) source.choices = saved_choices(pool, model->saved, options);
     snug_program *program = NEW(pool, snug_program, 1);
     *program =
         (snug_program){pool, *options, make_plan(pool, source, options), .arena_lock = NEW(pool, pthread_mutex_t, 1)};

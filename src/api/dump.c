@@ -143,9 +143,9 @@ snug_status snug_dump_graph(const snug_graph *graph, const snug_options *options
     if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
     int chosen = find_format(pool, format);
     if (!formats[chosen].graph) fail(pool, SNUG_INVALID, "a graph has no memory yet, so it has no %s form", format);
+    snug_options merged = options_for(graph, options);
     Text *written = begin_text(pool);
-    formats[chosen].graph(pool, written->stream,
-                          lower_until(pool, model_source(graph), options ? options : &(snug_options){0}, after_pass));
+    formats[chosen].graph(pool, written->stream, lower_until(pool, model_source(graph), &merged, after_pass));
     *text = finish_text(pool, written);
     pool_free(pool);
     return SNUG_OK;

@@ -48,9 +48,9 @@ void snug_graph_free(snug_graph *graph) {
     if (graph) pool_free(graph->pool);
 }
 
-/* The packed weights in a saved program are those of the graph as it was saved. */
+/* The solvers and packed weights in a saved program are those of the graph as it was saved. */
 static void note_change(Model *model) {
-    if (model->saved) model->saved->fingerprint = 0;
+    if (model->saved) model->saved->maker = model->saved->fingerprint = 0;
 }
 
 static void add_tensor(Model *model, const snug_tensor *t, const void *data) {

@@ -89,8 +89,11 @@ const Plan *make_plan(Pool *pool, Source source, const snug_options *options) {
     Preferences preferences = preferences_of(pool, options, source.is_being_tuned || has_timings(db) ? db : NULL);
     PlanOptions limits = {options->planner, options->arena_limit, options->memory_limit, options->no_chains,
                           preferences.cpu->machine};
+    preferences.repeated = source.choices;
     Attempt best = make_attempt(pool, source, &preferences, &limits);
-    for (int i = 0; i < COUNT(seconds_per_byte) && (best.excess || options->arena_limit == SNUG_SMALLEST); i++) {
+    preferences.repeated = (Choices){0};
+    bool wants_smaller = options->arena_limit == SNUG_SMALLEST && !source.choices.count;
+    for (int i = 0; i < COUNT(seconds_per_byte) && (best.excess || wants_smaller); i++) {
         preferences.scratch_price = seconds_per_byte[i];
         preferences.weight_price = options->memory_limit ? seconds_per_byte[i] : 0;
         Attempt next = make_attempt(pool, source, &preferences, &limits);

@@ -30,6 +30,9 @@ void tune_source(Pool *pool, Source source, snug_options options, const void *co
 /* The given options, or NULL, with those of a saved program in place of the defaults. */
 snug_options options_for(const Model *model, const snug_options *given);
 
+/* The solvers that a saved program had, tuned or not, if they suit this code, processor and options; otherwise none. */
+Choices saved_choices(Pool *pool, const struct Saved *saved, const snug_options *options);
+
 /* Makes the packed weights of a saved model the persistent block, if they suit the program's plan. Either way it checks
  * the weights that will be read. */
 bool adopt_saved(snug_program *program, const Model *model);

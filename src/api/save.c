@@ -26,12 +26,23 @@ static uint64_t mix_shape(uint64_t hash, const Shape *shape) {
     return checksum(shape->dim, shape->rank * sizeof *shape->dim, hash);
 }
 
-/* Covers all that decides the persistent block's bytes, given the model: the code, the kernels, every solver, and
- * where each value lies in the block. */
+/* Identifies the code and the kernels. Never 0. */
+static uint64_t maker(Pool *pool, const snug_options *options) {
+    return mix_text(mix_text(0, SOURCE_ID), detect_cpu(pool, options->isa, 1)->kernels->name) | 1;
+}
+
+Choices saved_choices(Pool *pool, const Saved *saved, const snug_options *options) {
+    const snug_options *then = &saved->options;
+    bool same_terms = options->arena_limit == then->arena_limit && options->memory_limit == then->memory_limit &&
+                      options->exact == then->exact && options->solver == then->solver;
+    return same_terms && saved->maker == maker(pool, options) ? saved->choices : (Choices){0};
+}
+
+/* Covers all that decides the persistent block's bytes, given the model: the maker, every solver, and where each value
+ * lies in the block. Never 0. */
 static uint64_t fingerprint(Pool *pool, const snug_program *program) {
     const Plan *plan = program->plan;
-    uint64_t hash = mix_text(plan->persistent_bytes, SOURCE_ID);
-    hash = mix_text(hash, detect_cpu(pool, program->options.isa, 1)->kernels->name);
+    uint64_t hash = maker(pool, &program->options);
     EACH_NODE (node, plan->graph) {
         if (node->offer) hash = mix_text(hash + node->offer->variant, node->offer->name);
         Place place = plan->places[node->id];
@@ -61,18 +72,14 @@ bool adopt_saved(snug_program *program, const Model *model) {
     return adopts;
 }
 
-static void free_program(void *program) { snug_program_free(program); }
-
 static void save(Pool *pool, const Model *model, const snug_options *options, const char *path) {
+    if (model->saved) check_weights(pool, model); /* or damage would get a fresh checksum */
     Saved saved = {options_for(model, options)};
     saved.options.plan_only = false;
     saved.options.caller_arena = true;
-    snug_program *program;
-    snug_error error;
-    snug_status status = snug_compile(model, &saved.options, &program, &error);
-    if (status) fail(pool, status, "%s", error.message);
-    pool_defer(pool, free_program, program);
-    if (model->saved) check_weights(pool, model); /* or damage would get a fresh checksum */
+    const snug_program *program = compile_in_pool(pool, model_source(model), saved.options);
+    saved.maker = maker(pool, &saved.options);
+    saved.choices = program->plan->graph->choices;
     if (program->is_bound) {
         saved.fingerprint = fingerprint(pool, program);
         saved.packed.bytes = (MappedFile){(const uint8_t *)program->persistent, program->plan->persistent_bytes};

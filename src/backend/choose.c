@@ -93,14 +93,14 @@ const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferen
 }
 
 /* Timings count only if the cost model's own choice has one: they may all be of slower solvers than a new one. */
-static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, bool forced) {
+static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, const char *forced) {
     Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
     for (Candidate c = {0}; next_candidate(&c);) {
         double measured = node->problem && c.solver->prim == node->prim
                               ? stored_seconds(preferences->tuning, node->problem, candidate_key(pool, c))
                               : 0;
         if (forced
-                ? !is_named(c, preferences->forced)
+                ? !is_named(c, forced)
                 : (c.solver == &reference_solver && modelled.proposal.offer.run) || (c.solver->on_request && !measured))
             continue;
         Bid bid = {.measured = measured};
@@ -127,8 +127,12 @@ static Value choose(Graph *g, Value node, void *context) {
     if (!is_step(node) || node->offer) return KEEP;
     if (preferences->tuning && node->prim == PRIM_CONV)
         node->problem = problem_key(g->pool, node, preferences->tuning_machine);
-    Proposal proposal = preferences->forced ? best_proposal(g->pool, node, preferences, true) : (Proposal){0};
-    if (!proposal.offer.run) proposal = best_proposal(g->pool, node, preferences, false);
+    Choices *made = &g->choices, repeated = preferences->repeated;
+    const char *forced = made->count < repeated.count ? repeated.names[made->count] : preferences->forced;
+    Proposal proposal = forced ? best_proposal(g->pool, node, preferences, forced) : (Proposal){0};
+    if (!proposal.offer.run) proposal = best_proposal(g->pool, node, preferences, NULL);
+    APPEND(g->pool, made->names, made->count,
+           pool_printf(g->pool, "%s:%d", proposal.offer.name, proposal.offer.variant));
     node->offer = pool_copy(g->pool, &proposal.offer, 1, sizeof(Offer));
     for (int i = 0; i < node->n_core; i++) {
         if (!needs_copy(node, &proposal, i)) continue;

@@ -11,6 +11,7 @@ typedef struct {
     double scratch_price, weight_price; /* the seconds that a byte is worth, where memory is limited */
     const TuningDb *tuning;             /* or NULL */
     const char *tuning_machine;         /* as its keys describe `cpu` */
+    Choices repeated;                   /* that are made again, in place of `forced` */
 } Preferences;
 
 /* Untuned, the choice does not depend on the thread count, so neither do a program's bits. */

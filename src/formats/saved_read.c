@@ -151,6 +151,9 @@ void read_saved(Model *model, MappedFile file) {
     Proto manifest = find_manifest(pool, file);
     model->saved = NEW(pool, Saved, 1);
     model->saved->options = read_options(field(manifest, SAVED_OPTIONS));
+    model->saved->maker = integer_field(manifest, SAVED_MAKER);
+    Choices *choices = &model->saved->choices;
+    EACH_FIELD (name, manifest, SAVED_CHOICE) APPEND(pool, choices->names, choices->count, proto_text(name));
     model->saved->fingerprint = integer_field(manifest, SAVED_FINGERPRINT);
     model->saved->packed = read_blob(model, field(manifest, SAVED_PACKED));
 

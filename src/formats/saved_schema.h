@@ -18,7 +18,16 @@ typedef struct {
 } Trailer;
 
 /* The manifest's fields, by message. A tensor is referred to by its place among the tensors, counting from 1. */
-enum { SAVED_TENSOR = 1, SAVED_OP, SAVED_OUTPUTS, SAVED_OPTIONS, SAVED_FINGERPRINT, SAVED_PACKED };
+enum {
+    SAVED_TENSOR = 1,
+    SAVED_OP,
+    SAVED_OUTPUTS,
+    SAVED_OPTIONS,
+    SAVED_FINGERPRINT,
+    SAVED_PACKED,
+    SAVED_MAKER,
+    SAVED_CHOICE
+};
 enum { TENSOR_NAME = 1, TENSOR_DTYPE, TENSOR_RANK, TENSOR_SHAPE, TENSOR_STRIDES, TENSOR_FLAGS, TENSOR_DATA };
 enum { IS_STRIDED = 1, IS_CONSTANT = 2, IS_INPUT = 4 };
 enum { BLOB_OFFSET = 1, BLOB_SIZE, BLOB_CHECKSUM };

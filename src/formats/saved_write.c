@@ -102,6 +102,8 @@ void write_saved(Pool *pool, const char *path, const Model *model, const Saved *
     EACH_OP (op, model) put_message(&manifest, SAVED_OP, op_entry(&w, op));
     put_references(&manifest, SAVED_OUTPUTS, model->outputs, model->n_outputs);
     put_message(&manifest, SAVED_OPTIONS, options_entry(pool, &saved->options));
+    put_integer(&manifest, SAVED_MAKER, (int64_t)saved->maker);
+    for (int i = 0; i < saved->choices.count; i++) put_text(&manifest, SAVED_CHOICE, saved->choices.names[i]);
     put_integer(&manifest, SAVED_FINGERPRINT, (int64_t)saved->fingerprint);
     put_message(&manifest, SAVED_PACKED, write_blob(&w, saved->packed.bytes.data, saved->packed.bytes.size));
 

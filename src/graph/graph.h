@@ -128,6 +128,12 @@ typedef struct {
     int64_t bytes;      /* from its first element to the end of its last */
 } Port;
 
+/* Solvers, as "name:variant", in the order in which steps get them. */
+typedef struct {
+    const char **names;
+    int count;
+} Choices;
+
 typedef struct {
     Pool *pool;
     Value *nodes; /* each after its inputs */
@@ -136,6 +142,7 @@ typedef struct {
     int n_inputs, n_outputs;
     const char *origin;          /* given to the nodes that are being added */
     struct Evaluated *evaluated; /* what evaluate() has worked out */
+    Choices choices;
 } Graph;
 
 #define EACH_NODE(node, g) \
