@@ -24,6 +24,14 @@ DEFECTS = {
     "int8_convtranspose_post_ops_add_fusion": "16 per-channel scales, but axis 1 of shape 16x1x3x3 has extent 1",
     "int8_maxpool_add_mul_fusion": "tensor 4257 has shape 1x64x1x1 here, but 1x64x300x300 elsewhere",
 }
+# oneDNN 3.13 departs from the graph here, and from NumPy by as much as from snug. By 2 to 4% in the attention graphs,
+# and by 66% in the pool.
+ONEDNN_DEPARTS = {
+    "MHA-GPT-inf-int8-bs1",
+    "MHA-bert_large-inf-int8-bs1",
+    "sdpa-plain-wo-scale-int8-bs1",
+    "maxpool_sum_relu_fusion",
+}
 # The inputs that a kind of op divides by or takes the root of, or that are scales.
 POSITIVE = {
     "BatchNormInference": 4,
@@ -99,7 +107,7 @@ def test_sample(corpus, snug, run, rng, path):
     if not ORACLE and not (is_small and all(op["kind"] in FORWARD for op in document["graph"])):
         pytest.skip("it needs $SNUG_ORACLE")
     inputs = make_inputs(rng, document)
-    from_onednn = ORACLE and ask_onednn(document, inputs)
+    from_onednn = ORACLE and path.stem not in ONEDNN_DEPARTS and ask_onednn(document, inputs)
     wanted = from_onednn or evaluate(document, inputs)
     errors = [relative_error(got, wanted[number]) for number, got in run_graph(run, path, inputs).items()]
     print(f"error {max(errors):.2g} against {'oneDNN' if from_onednn else 'NumPy'}")
