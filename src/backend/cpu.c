@@ -45,6 +45,8 @@ const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
         .shared_cache = clamp64(sysconf(_SC_LEVEL3_CACHE_SIZE), 8 << 20, 32 << 20),
         .shared_bandwidth = 80e9,
         .memory_bandwidth = 20e9,
+        .peer_bandwidth = 12e9,
+        .task_seconds = 0.15e-6,
         .barrier_seconds = 0.4e-6,
         .fork_seconds = 2e-6,
     };

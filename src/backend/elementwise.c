@@ -62,6 +62,7 @@ Finish finish_at(const Epilogue *e, const Job *job, const Shape *at, int axis) {
         const Tensor *addend = &job->in[e->addend];
         finish.addend = floats_at(addend, offset_at(addend, at));
         finish.addend_stride = addend->strides[axis];
+        finish.addend_line_stride = axis ? addend->strides[axis - 1] : 0;
     }
     return finish;
 }

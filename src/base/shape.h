@@ -39,7 +39,13 @@ typedef struct {
     int64_t lo, hi; /* half-open */
 } Span;
 
+#define NO_SPAN ((Span){INT64_MAX, INT64_MIN})
+
 static inline int64_t length(Span span) { return span.hi - span.lo; }
+static inline Span hull(Span a, Span b) { return (Span){min64(a.lo, b.lo), max64(a.hi, b.hi)}; }
+static inline bool contains(Span outer, Span inner) {
+    return inner.lo >= inner.hi || (outer.lo <= inner.lo && inner.hi <= outer.hi);
+}
 
 typedef struct {
     int rank;

@@ -94,5 +94,6 @@ typedef struct {
     int threads;
     int64_t private_cache, shared_cache;       /* bytes: L2 and L3 */
     double shared_bandwidth, memory_bandwidth; /* bytes per second and thread */
-    double barrier_seconds, fork_seconds;
+    double peer_bandwidth;                     /* for what another thread has just written */
+    double task_seconds, barrier_seconds, fork_seconds;
 } Machine;

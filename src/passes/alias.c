@@ -64,10 +64,12 @@ static void note_step(Planner *p, Pool *pool, const Node *step) {
     result->last = sequence->count;
     for (int i = 0; i < step->n_in; i++) {
         Storage *read = p->aliases[step->in[i]->id].storage;
-        if (read->root->constant == step->constant)
+        if (read->root->constant == step->constant) {
             read->last = sequence->count;
-        else
+        } else if (read->class != BUFFER_PERSISTENT) {
             read->class = BUFFER_PERSISTENT;
+            p->weight_bytes += read->bytes;
+        }
     }
     APPEND(pool, sequence->steps, sequence->count, step);
 }

@@ -31,7 +31,7 @@ Span needed_rows(const Node *step, int input, int axis, Span rows) {
     return needed_span(step, input, axis, &box);
 }
 
-bool reads_same_rows(const Node *step, int input, int axis) {
+static bool reads_same_rows(const Node *step, int input, int axis) {
     Span rows = needed_rows(step, input, axis, (Span){2, 3});
     return rows.lo == 2 && rows.hi == 3 && step->in[input]->shape.dim[axis] == step->shape.dim[axis];
 }
@@ -49,13 +49,47 @@ bool reads_by_rows(const Planner *planner, const Node *step, int input, int axis
 
 int64_t row_bytes(const Storage *storage, int axis) { return storage->bytes / count_images(storage->root, axis + 1); }
 
+static int64_t count_grains(const Node *step, int axis) {
+    return ceil_div(step->shape.dim[axis], step->offer->grain.dim[axis]);
+}
+
+int count_streams(const Planner *planner, const Node *last, int axis) {
+    return (int)min64(planner->options.machine.threads, count_images(last, axis) * count_grains(last, axis));
+}
+
+static int64_t stream_start(const Node *last, int axis, int stream, int streams) {
+    int64_t per_image = count_grains(last, axis), at = ceil_div(count_images(last, axis) * per_image * stream, streams);
+    return at / per_image * last->shape.dim[axis] + at % per_image * last->offer->grain.dim[axis];
+}
+
+Span stream_rows(const Node *last, int axis, int stream, int streams) {
+    return (Span){stream_start(last, axis, stream, streams), stream_start(last, axis, stream + 1, streams)};
+}
+
+static int64_t matching_row(const Node *step, const Node *last, int axis, int64_t row) {
+    int64_t extent = step->shape.dim[axis];
+    return min64(round_up((int64_t)((__int128)row * extent / last->shape.dim[axis]), step->offer->grain.dim[axis]),
+                 extent);
+}
+
+Span owned_rows(const Node *step, const Node *last, int axis, Span rows) {
+    return (Span){matching_row(step, last, axis, rows.lo), matching_row(step, last, axis, rows.hi)};
+}
+
+Span demanded_rows(const Node *step, int axis, Span demand) {
+    int64_t grain = step->offer->grain.dim[axis], extent = step->shape.dim[axis];
+    if (max64(demand.lo, 0) >= min64(demand.hi, extent)) return (Span){0, 0};
+    return (Span){round_down(max64(demand.lo, 0), grain), min64(round_up(demand.hi, grain), extent)};
+}
+
 typedef struct {
     Pool *pool;
     const Planner *planner;
     const Node *const *steps;
     const Chain *chain;
     int count, axis;
-    int64_t start, done[MAX_CHAIN], end[MAX_CHAIN];
+    int64_t start[MAX_CHAIN], done[MAX_CHAIN], end[MAX_CHAIN];
+    bool is_sink[MAX_CHAIN]; /* nothing in the chain reads it */
     Band *bands;
     int n_bands;
 } Simulation;
@@ -65,18 +99,19 @@ static bool writes(const Simulation *s, int step, const Storage *storage) {
 }
 
 static Span kept_rows(const Simulation *s, const Storage *storage) {
-    Span kept = {INT64_MAX, s->start};
+    Span written = NO_SPAN;
+    int64_t needed = INT64_MAX;
     for (int at = 0; at < s->count; at++) {
         const Node *step = s->steps[at];
-        if (writes(s, at, storage)) kept.hi = max64(kept.hi, s->done[at]);
+        if (writes(s, at, storage) && s->start[at] < s->end[at])
+            written = hull(written, (Span){s->start[at], s->done[at]});
         if (s->done[at] == s->end[at]) continue;
-        if (writes(s, at, storage)) kept.lo = min64(kept.lo, s->done[at]);
+        if (writes(s, at, storage)) needed = min64(needed, s->done[at]);
         for (int i = 0; i < step->n_in; i++)
             if (storage_of(s->planner, step->in[i]) == storage)
-                kept.lo = min64(kept.lo, needed_rows(step, i, s->axis, (Span){s->done[at], s->end[at]}).lo);
+                needed = min64(needed, needed_rows(step, i, s->axis, (Span){s->done[at], s->end[at]}).lo);
     }
-    kept.lo = max64(kept.lo, s->start);
-    return kept;
+    return (Span){max64(needed, written.lo), written.hi};
 }
 
 /* Runs a step up to row `wanted` at least. Its first band may be short, which lines the later ones up with demand. */
@@ -86,7 +121,7 @@ static void produce(Simulation *s, int at, int64_t wanted) {
     int64_t least = band_rows(step, s->chain->banding), grain = step->offer->grain.dim[s->axis];
     for (wanted = min64(wanted, s->end[at]); s->done[at] < wanted;) {
         int64_t lo = s->done[at], left = wanted - lo, count = ceil_div(left, max64(left / least, 1));
-        Span rows = {lo, min64(round_up(lo + (lo == s->start ? count : max64(count, least)), grain), s->end[at])};
+        Span rows = {lo, min64(round_up(lo + (lo == s->start[at] ? count : max64(count, least)), grain), s->end[at])};
         for (int i = 0; i < step->n_in; i++)
             for (int source = 0; source < at; source++)
                 if (writes(s, source, storage_of(s->planner, step->in[i])))
@@ -97,23 +132,40 @@ static void produce(Simulation *s, int at, int64_t wanted) {
     }
 }
 
-static bool is_sink(const Simulation *s, int at) {
-    for (int later = at + 1; later < s->count; later++)
-        for (int i = 0; i < s->steps[later]->n_in; i++)
-            if (writes(s, at, storage_of(s->planner, s->steps[later]->in[i]))) return false;
+/* Sets the rows that each step makes. False if a step would write another stream's rows of a whole tensor. */
+static bool find_ranges(Simulation *s, Span rows) {
+    for (int at = s->count - 1; at >= 0; at--) {
+        const Node *step = s->steps[at];
+        Span demand = NO_SPAN, range = owned_rows(step, s->steps[s->count - 1], s->axis, rows);
+        s->is_sink[at] = true;
+        for (int later = at + 1; later < s->count; later++) {
+            for (int i = 0; i < s->steps[later]->n_in; i++) {
+                if (!writes(s, at, storage_of(s->planner, s->steps[later]->in[i]))) continue;
+                s->is_sink[at] = false;
+                if (s->start[later] < s->end[later])
+                    demand =
+                        hull(demand, needed_rows(s->steps[later], i, s->axis, (Span){s->start[later], s->end[later]}));
+            }
+        }
+        demand = demanded_rows(step, s->axis, demand);
+        if (is_windowed(storage_of(s->planner, step), s->chain)) range = demand;
+        if (!contains(range, demand)) return false;
+        s->start[at] = s->done[at] = range.lo;
+        s->end[at] = range.hi;
+    }
     return true;
 }
 
-/* The steps that nothing in the chain reads set the pace, and take turns so that they stay level. */
+static double progress(const Simulation *s, int at) {
+    return (double)(s->done[at] - s->start[at]) / (double)(s->end[at] - s->start[at]);
+}
+
+/* The sinks set the pace, and take turns so that they stay level. */
 static void simulate(Simulation *s) {
-    bool sinks[MAX_CHAIN];
-    for (int at = 0; at < s->count; at++) sinks[at] = is_sink(s, at);
     for (;;) {
         int behind = -1;
         for (int at = 0; at < s->count; at++)
-            if (sinks[at] && s->done[at] < s->end[at] &&
-                (behind < 0 ||
-                 (double)s->done[at] * (double)s->end[behind] < (double)s->done[behind] * (double)s->end[at]))
+            if (s->is_sink[at] && s->done[at] < s->end[at] && (behind < 0 || progress(s, at) < progress(s, behind)))
                 behind = at;
         if (behind < 0) break;
         produce(s, behind, s->done[behind] + band_rows(s->steps[behind], s->chain->banding));
@@ -122,46 +174,49 @@ static void simulate(Simulation *s) {
         if (!is_windowed(storage_of(s->planner, s->steps[at]), s->chain)) produce(s, at, s->end[at]);
 }
 
-static void add_sweep(Pool *pool, const Course *course, Stream *stream, int64_t image, Span rows) {
+static bool add_sweep(Pool *pool, const Course *course, Stream *stream, int64_t image, Span rows) {
     const Chain *chain = &course->chain;
     const Sweep *before = stream->n_sweeps ? &stream->sweeps[stream->n_sweeps - 1] : NULL;
     Sweep sweep = {image, rows};
-    if (chain->banding.axis == UNBANDED) {
-        sweep.bands = pool_copy(pool, &(Band){chain->first}, sweep.n_bands = 1, sizeof(Band));
-    } else if (before && before->rows.lo == rows.lo && before->rows.hi == rows.hi) {
+    if (before && before->rows.lo == rows.lo && before->rows.hi == rows.hi) {
         sweep.bands = before->bands;
         sweep.n_bands = before->n_bands;
     } else {
-        Simulation s = {pool,   course->planner,           course->sequence->steps + chain->first,
-                        chain,  chain->end - chain->first, chain->banding.axis,
-                        rows.lo};
-        for (int at = 0; at < s.count; at++) {
-            s.done[at] = rows.lo;
-            s.end[at] = min64(rows.hi, s.steps[at]->shape.dim[s.axis]);
-        }
+        Simulation s = {pool,  course->planner,           course->sequence->steps + chain->first,
+                        chain, chain->end - chain->first, chain->banding.axis};
+        if (!find_ranges(&s, rows)) return false;
         simulate(&s);
         sweep.bands = s.bands;
         sweep.n_bands = s.n_bands;
     }
     APPEND(pool, stream->sweeps, stream->n_sweeps, sweep);
+    return true;
+}
+
+static bool add_streams(Pool *pool, Course *course) {
+    const Node *last = course->sequence->steps[course->chain.end - 1];
+    int axis = course->chain.banding.axis;
+    course->n_streams = course->chain.banding.is_private ? count_streams(course->planner, last, axis) : 1;
+    course->streams = NEW(pool, Stream, course->n_streams);
+    for (int i = 0; i < course->n_streams; i++) {
+        Span rows = stream_rows(last, axis, i, course->n_streams);
+        for (int64_t extent = last->shape.dim[axis], image = rows.lo / extent; image * extent < rows.hi; image++) {
+            Span within = {max64(rows.lo - image * extent, 0), min64(rows.hi - image * extent, extent)};
+            if (!add_sweep(pool, course, &course->streams[i], image, within)) return false;
+        }
+    }
+    return true;
 }
 
 Course plan_course(Pool *pool, const Planner *planner, const Sequence *sequence, const Chain *chain) {
-    const Node *last = sequence->steps[chain->end - 1];
-    int64_t quantum = chain->quantum, per_image = quantum ? ceil_div(last->shape.dim[chain->banding.axis], quantum) : 1;
-    int64_t total = count_images(last, chain->banding.axis) * per_image;
-    Course course = {planner, sequence, *chain};
-    course.n_streams = chain->banding.is_private ? (int)min64(planner->options.machine.threads, total) : 1;
-    course.streams = NEW(pool, Stream, course.n_streams);
-    for (int i = 0; i < course.n_streams; i++) {
-        for (int64_t at = ceil_div(total * i, course.n_streams), end = ceil_div(total * (i + 1), course.n_streams);
-             at < end;) {
-            int64_t lo = at % per_image, hi = min64(lo + end - at, per_image);
-            add_sweep(pool, &course, &course.streams[i], at / per_image,
-                      (Span){lo * quantum, hi == per_image ? INT64_MAX : hi * quantum});
-            at += hi - lo;
-        }
+    Course course = {planner, sequence, *chain, .n_streams = 1};
+    if (chain->banding.axis == UNBANDED) {
+        Sweep sweep = {.bands = pool_copy(pool, &(Band){chain->first}, 1, sizeof(Band)), .n_bands = 1};
+        course.streams = pool_copy(pool, &(Stream){pool_copy(pool, &sweep, 1, sizeof sweep), 1}, 1, sizeof(Stream));
+        return course;
     }
+    /* The estimate looked at one seam between streams only. A shared course has none. */
+    while (!add_streams(pool, &course)) course.chain.banding.is_private = false;
     return course;
 }
 

@@ -1,28 +1,28 @@
 /* Lists the chains that could be stages, with estimates of their time and memory.
  *
  * A chain grows backwards from its last step, so that each longer one costs little more to estimate. The windows are
- * judged at one moment, when that step is half way down; bands.c finds their true sizes for the chains that are taken.
- */
+ * judged at one moment, when that step is half way down, and private streams by the two that meet at the first seam.
+ * bands.c finds the true sizes for the chains that are taken. */
 #include <math.h>
 
 #include "passes/memory.h"
 
-enum { BAND_AXES = 3, BAND_SIZES = 6, SMALLEST_BAND = 28, BANDINGS = BAND_AXES * BAND_SIZES * 2 };
+enum { BAND_AXES = 3, BAND_SIZES = 6, SMALLEST_BAND = 28, BANDINGS = BAND_AXES * BAND_SIZES * 2, SIDES = 2 };
 
-/* A step under some banding, as one thread sees it. */
+/* One band of a step, as one thread sees it. */
 typedef struct {
-    double seconds; /* per band */
-    double bands;   /* in all */
     int64_t rows, scratch;
-    Traffic traffic; /* per band */
-} StepCost;
+    double seconds, wait_seconds;
+    Traffic traffic;
+} BandCost;
 
 /* What the chain so far does with a storage. */
 typedef struct {
-    int chain; /* the number of the growth that set this */
+    int growth; /* the one that set this */
+    bool is_read, by_rows;
     Span read; /* by the bands of the moment */
     int64_t next_read, written;
-    bool is_read, by_rows, same_rows;
+    Span demand[SIDES];
 } Use;
 
 typedef struct {
@@ -30,41 +30,59 @@ typedef struct {
     const Planner *planner;
     const Machine *machine;
     int64_t *across;           /* the temporary bytes that are live from before each step to it or later */
-    StepCost *costs[BANDINGS]; /* by step, as they are wanted */
+    BandCost *costs[BANDINGS]; /* by step, as they are wanted */
     Use *uses;                 /* by root id */
     int growths, longest;
     Chains found;
 } Search;
 
+/* The work of one thread. */
+typedef struct {
+    Span rows;                         /* of the last step, in the image at the seam */
+    double images;                     /* that it does besides */
+    double warm_seconds, cold_seconds; /* with the weights in its cache after the first band, and without */
+    double activations;                /* bytes */
+} Side;
+
 typedef struct {
     Chain chain;
-    double seconds;                        /* of arithmetic, per thread */
-    double weights, reread, activations;   /* bytes per thread */
-    int64_t working_set, scratch;          /* per thread */
-    int64_t dying, whole, windows, reused; /* bytes of all threads */
-    int64_t sink_row, grain;
-    bool is_pointwise;
+    int streams;
+    Side sides[SIDES];
+    int latest_start;                      /* for streams to overlap only in windows */
+    int64_t working_set, scratch;          /* bytes per thread */
+    int64_t dying, whole, windows, reused; /* bytes of all threads, but windows per stream */
+    int64_t sink_row;
 } Growth;
 
-static StepCost estimate_step(const Machine *machine, const Node *step, Banding banding) {
-    StepCost cost = {.bands = 1};
-    Box band = whole_box(&step->shape);
-    if (banding.axis != UNBANDED) {
-        int64_t extent = step->shape.dim[banding.axis];
-        cost.rows = band_rows(step, banding);
-        cost.bands = (double)count_images(step, banding.axis) * (double)extent / (double)cost.rows;
-        band = band_box(step, banding.axis, 0, (Span){0, cost.rows});
-    }
-    if (!banding.is_private) {
-        Shape split = choose_split(machine, step, &band, banding.axis);
-        band = piece_of(step, &band, &split, 0);
-        cost.seconds = machine->threads > 1 ? machine->barrier_seconds : 0;
+static BandCost estimate_band(const Planner *p, const Node *step, Banding banding) {
+    const Machine *machine = &p->options.machine;
+    BandCost cost = {.rows = 1};
+    if (banding.axis != UNBANDED) cost.rows = band_rows(step, banding);
+    if (banding.is_private && count_images(step, banding.axis) == 1)
+        cost.rows = min64(cost.rows, length(stream_rows(step, banding.axis, 0, machine->threads)));
+    Box band = band_box(step, banding.axis, 0, (Span){0, cost.rows});
+    if (!banding.is_private && machine->threads > 1) {
+        Split split = choose_split(p, step, &band, banding.axis);
+        band = piece_of(step, &band, &split.pieces, 0);
+        cost.wait_seconds = machine->barrier_seconds + split.wait_seconds;
     }
     Cost offered = step->offer->cost(step, &band);
-    cost.seconds += offered.seconds;
+    cost.seconds = offered.seconds + machine->task_seconds;
     cost.scratch = round_up(offered.scratch, SNUG_ALIGNMENT);
     cost.traffic = traffic_of(step, &band);
     return cost;
+}
+
+static void add_bands(const Planner *p, Side *side, const BandCost *cost, double bands) {
+    double cold = with_weights(p, cost->seconds, (double)cost->traffic.weights) + cost->wait_seconds;
+    side->cold_seconds += bands * cold;
+    side->warm_seconds += fmin(bands, 1) * cold + fmax(bands - 1, 0) * (cost->seconds + cost->wait_seconds);
+    side->activations += bands * (double)cost->traffic.activations;
+}
+
+static void add_footprint(Growth *g, const BandCost *cost) {
+    g->scratch = max64(g->scratch, cost->scratch);
+    g->working_set += cost->traffic.weights + cost->traffic.activations / (g->chain.banding.axis == UNBANDED ? 1 : 2);
 }
 
 /* The share of a working set's accesses that leave a cache. */
@@ -75,55 +93,38 @@ static double seconds_per_byte(const Machine *m, double footprint) {
     return (1 - far) / m->shared_bandwidth + far / m->memory_bandwidth;
 }
 
-static void record(Search *search, const Growth *g) {
-    const Machine *m = search->machine;
-    Chain chain = g->chain;
-    double share = 1;
-    int streams = 1;
-    if (chain.banding.is_private) {
-        const Node *last = search->planner->main.steps[chain.end - 1];
-        chain.quantum = g->is_pointwise ? g->grain : 0;
-        int64_t units = count_images(last, chain.banding.axis) *
-                        (chain.quantum ? ceil_div(last->shape.dim[chain.banding.axis], g->grain) : 1);
-        if (units < 2) return;
-        streams = (int)min64(units, m->threads);
-        share = (double)ceil_div(units, streams) / (double)units;
-    }
-    /* Weights are prefetched, which hides most of their cost. */
-    double whole = fmin((double)g->whole / m->threads, g->activations * share),
+static double seconds_of(const Machine *m, const Growth *g, const Side *side) {
+    double whole = fmin((double)g->whole / m->threads, side->activations),
            working_set = (double)(g->working_set + g->scratch);
     double missing = misses(working_set, m->private_cache),
            missing_whole = misses(working_set + whole, m->private_cache);
-    chain.seconds = g->seconds * share + (chain.banding.is_private ? m->barrier_seconds : 0) +
-                    0.3 * (g->weights + missing * fmax(g->reread * share - g->weights, 0)) *
-                        seconds_per_byte(m, g->weights * m->threads) +
-                    missing * (g->activations * share - whole) * seconds_per_byte(m, working_set * m->threads) +
-                    missing_whole * whole * seconds_per_byte(m, (double)g->whole);
-    chain.bytes = search->across[chain.end] + g->dying - g->reused + g->windows * streams + g->scratch * m->threads;
+    double seconds = side->warm_seconds + missing * (side->cold_seconds - side->warm_seconds) +
+                     missing * (side->activations - whole) * seconds_per_byte(m, working_set * m->threads) +
+                     missing_whole * whole * seconds_per_byte(m, (double)g->whole);
+    if (g->chain.banding.is_private) return seconds + m->barrier_seconds;
+    /* Threads that share each band trade rows for columns on the way in and out. */
+    return g->chain.banding.axis == UNBANDED ? seconds : seconds + whole * (1 - 1.0 / m->threads) / m->peer_bandwidth;
+}
+
+static void record(Search *search, const Growth *g) {
+    Chain chain = g->chain;
+    chain.seconds = fmax(seconds_of(search->machine, g, &g->sides[0]), seconds_of(search->machine, g, &g->sides[1]));
+    chain.bytes = search->across[chain.end] + g->dying - g->reused + g->windows * g->streams +
+                  g->scratch * search->machine->threads;
     APPEND(search->pool, search->found.chains, search->found.count, chain);
 }
 
 static Use *use_of(Search *search, Growth *g, const Storage *storage) {
     Use *use = &search->uses[storage->root->id];
-    if (use->chain == search->growths) return use;
-    *use = (Use){search->growths, {INT64_MAX, INT64_MIN}, INT64_MAX, INT64_MIN, .by_rows = true, .same_rows = true};
+    if (use->growth == search->growths) return use;
+    *use = (Use){search->growths, .by_rows = true, NO_SPAN, INT64_MAX, INT64_MIN, {NO_SPAN, NO_SPAN}};
     g->whole += storage->root->constant ? 0 : storage->bytes;
     if (storage->class == BUFFER_TEMPORARY && storage->last < g->chain.end) g->dying += storage->bytes;
     return use;
 }
 
-static void add_cost(Growth *g, const StepCost *cost) {
-    g->seconds += cost->seconds * cost->bands;
-    g->weights += (double)cost->traffic.weights;
-    g->reread += (double)cost->traffic.weights * cost->bands;
-    g->activations += (double)cost->traffic.activations * cost->bands;
-    g->scratch = max64(g->scratch, cost->scratch);
-    g->working_set += cost->traffic.weights + cost->traffic.activations / (g->chain.banding.axis == UNBANDED ? 1 : 2);
-}
-
 /* The result of the last step will take the place of a temporary like it whose rows are consumed in time. */
-static bool could_be_overwritten(const Search *search, const Growth *g, const Storage *storage) {
-    const Planner *p = search->planner;
+static bool could_be_overwritten(const Planner *p, const Growth *g, const Storage *storage) {
     const Storage *result = storage_of(p, p->main.steps[g->chain.end - 1]);
     return p->options.planner != SNUG_PLANNER_NONE && storage->class == BUFFER_TEMPORARY &&
            storage->last < g->chain.end && storage->first < g->chain.first &&
@@ -132,16 +133,18 @@ static bool could_be_overwritten(const Search *search, const Growth *g, const St
 }
 
 static void add_single(Search *search, int at) {
-    const Node *step = search->planner->main.steps[at];
+    const Planner *p = search->planner;
+    const Node *step = p->main.steps[at];
     Growth g = {.chain = {at, at + 1, {UNBANDED}}};
-    StepCost cost = estimate_step(search->machine, step, g.chain.banding);
+    BandCost cost = estimate_band(p, step, g.chain.banding);
     search->growths++;
-    add_cost(&g, &cost);
-    use_of(search, &g, storage_of(search->planner, step));
+    add_bands(p, &g.sides[0], &cost, 1);
+    add_footprint(&g, &cost);
+    use_of(search, &g, storage_of(p, step));
     for (int i = 0; i < step->n_in; i++) {
-        const Storage *storage = storage_of(search->planner, step->in[i]);
+        const Storage *storage = storage_of(p, step->in[i]);
         use_of(search, &g, storage);
-        if (step->offer->overwrites >> i & 1 && could_be_overwritten(search, &g, storage)) g.reused = storage->bytes;
+        if (step->offer->overwrites >> i & 1 && could_be_overwritten(p, &g, storage)) g.reused = storage->bytes;
     }
     record(search, &g);
 }
@@ -164,7 +167,7 @@ static Span current_rows(const Node *step, int axis, int64_t rows, const Use *re
     return (Span){hi - rows, hi};
 }
 
-static void note_reads(Search *search, Growth *g, const Node *step, Span rows) {
+static void note_reads(Search *search, Growth *g, const Node *step, Span rows, const Span *ranges) {
     const Planner *p = search->planner;
     int axis = g->chain.banding.axis;
     for (int i = 0; i < step->n_in; i++) {
@@ -173,28 +176,41 @@ static void note_reads(Search *search, Growth *g, const Node *step, Span rows) {
         use->is_read = true;
         use->by_rows = use->by_rows && reads_by_rows(p, step, i, axis);
         if (!use->by_rows) continue;
-        Span read = needed_rows(step, i, axis, rows);
-        use->read = (Span){min64(use->read.lo, read.lo), max64(use->read.hi, read.hi)};
+        use->read = hull(use->read, needed_rows(step, i, axis, rows));
         use->next_read = min64(use->next_read, needed_rows(step, i, axis, (Span){rows.hi, rows.hi + 1}).lo);
-        use->same_rows &= reads_same_rows(step, i, axis);
+        for (int side = 0; side < SIDES; side++)
+            if (length(ranges[side]))
+                use->demand[side] = hull(use->demand[side], needed_rows(step, i, axis, ranges[side]));
     }
 }
 
-static int64_t reusable_bytes(Search *search, Growth *g) {
+static int64_t reusable_bytes(const Search *search, const Growth *g) {
     const Planner *p = search->planner;
-    const Node *first = p->main.steps[g->chain.first];
+    const Node *first = p->main.steps[g->chain.first], *last = p->main.steps[g->chain.end - 1];
     for (int i = 0; i < first->n_in; i++) {
         const Storage *storage = storage_of(p, first->in[i]);
         const Use *use = &search->uses[storage->root->id];
-        if (g->chain.end > g->chain.first + 1 && could_be_overwritten(search, g, storage) && use->by_rows &&
-            use->next_read >= g->sink_row)
-            return storage->bytes;
+        bool in_time = first == last ? first->offer->overwrites >> i & 1 : use->next_read >= g->sink_row;
+        if (!could_be_overwritten(p, g, storage) || !use->by_rows || !in_time) continue;
+        for (int side = 0; side < SIDES; side++)
+            in_time &= contains(g->sides[side].rows, demanded_rows(last, g->chain.banding.axis, use->demand[side]));
+        if (in_time) return storage->bytes;
     }
     return 0;
 }
 
+static void add_window(const Machine *m, Growth *g, const Storage *storage, int64_t rows, BandCost *cost, bool slides) {
+    int64_t row = row_bytes(storage, g->chain.banding.axis);
+    g->dying -= storage->bytes;
+    g->whole -= storage->bytes;
+    g->windows += rows * row;
+    if (!slides || rows <= cost->rows) return;
+    double slid = (double)((rows - cost->rows) * row) / m->shared_bandwidth;
+    cost->wait_seconds += g->chain.banding.is_private ? slid : slid / m->threads + m->barrier_seconds;
+}
+
 /* Puts one more step in front. False if it cannot be part of the chain. */
-static bool grow(Search *search, Growth *g, StepCost *costs) {
+static bool grow(Search *search, Growth *g, BandCost *costs) {
     const Planner *p = search->planner;
     int at = --g->chain.first, axis = g->chain.banding.axis;
     const Node *step = p->main.steps[at], *last = p->main.steps[g->chain.end - 1];
@@ -202,59 +218,74 @@ static bool grow(Search *search, Growth *g, StepCost *costs) {
     if (!can_be_banded(p, step, last, axis)) return false;
     Use *result = use_of(search, g, storage);
     if (!result->by_rows) return false;
-    if (!costs[at].rows) costs[at] = estimate_step(search->machine, step, g->chain.banding);
-    add_cost(g, &costs[at]);
+    if (!costs[at].rows) costs[at] = estimate_band(p, step, g->chain.banding);
+    BandCost cost = costs[at];
 
-    Span rows = current_rows(step, axis, costs[at].rows, result);
-    int64_t extent = step->shape.dim[axis], grain = step->offer->grain.dim[axis];
-    if (step == last) g->sink_row = rows.hi;
-    g->is_pointwise &=
-        result->same_rows && extent == last->shape.dim[axis] && max64(grain, g->grain) % min64(grain, g->grain) == 0;
-    g->grain = max64(g->grain, grain);
-    result->written = max64(result->written, rows.hi);
-    if (storage->first == at && is_windowed(storage, &g->chain)) {
-        int64_t window = min64(result->written - min64(result->read.lo, rows.lo), extent),
-                row = row_bytes(storage, axis);
-        g->dying -= storage->bytes;
-        g->whole -= storage->bytes;
-        g->windows += window * row;
-        /* Each band slides the rest of the window to its front. */
-        double slid =
-            (double)((window - costs[at].rows) * row) / (g->chain.banding.is_private ? 1 : search->machine->threads);
-        if (slid > 0 && window < extent)
-            g->seconds += costs[at].bands * (slid / search->machine->shared_bandwidth +
-                                             (g->chain.banding.is_private ? 0 : search->machine->barrier_seconds));
+    bool stays_inside = storage->class == BUFFER_TEMPORARY && storage->last < g->chain.end;
+    Span ranges[SIDES], rows = current_rows(step, axis, cost.rows, result);
+    for (int side = 0; side < SIDES; side++) {
+        Span owned = owned_rows(step, last, axis, g->sides[side].rows),
+             demanded = demanded_rows(step, axis, result->demand[side]);
+        if (!contains(owned, demanded) && !stays_inside) return false;
+        if (!contains(owned, demanded)) g->latest_start = (int)min64(g->latest_start, storage->first);
+        ranges[side] = stays_inside ? demanded : owned;
     }
-    note_reads(search, g, step, rows);
+    if (step == last) g->sink_row = rows.hi;
+    result->written = max64(result->written, rows.hi);
+    if (stays_inside && storage->first == at) {
+        int64_t most = g->sides[0].images + g->sides[1].images > 0 ? step->shape.dim[axis]
+                                                                   : max64(length(ranges[0]), length(ranges[1]));
+        int64_t window = result->written - min64(result->read.lo, rows.lo);
+        add_window(search->machine, g, storage, min64(window, most), &cost, window < most);
+    }
+    for (int side = 0; side < SIDES; side++)
+        add_bands(p, &g->sides[side], &cost,
+                  (g->sides[side].images * (double)step->shape.dim[axis] + (double)length(ranges[side])) /
+                      (double)cost.rows);
+    add_footprint(g, &cost);
+    note_reads(search, g, step, rows, ranges);
     g->reused = reusable_bytes(search, g);
     return true;
 }
 
-/* Whether the last step has more than one band, and the axis is not one that an earlier banding already stood for. */
-static bool is_worth_trying(const Node *last, Banding banding) {
+static Growth start_growth(Search *search, int end, Banding banding) {
+    const Node *last = search->planner->main.steps[end - 1];
+    Growth g = {{end, end, banding},
+                banding.is_private ? count_streams(search->planner, last, banding.axis) : 1,
+                .latest_start = end};
+    int64_t extent = last->shape.dim[banding.axis];
+    for (int side = 0; side < SIDES; side++) {
+        Span all = stream_rows(last, banding.axis, (int)min64(side, g.streams - 1), g.streams);
+        int64_t top = round_down(side ? all.lo : all.hi - 1, extent);
+        Span rows = {max64(all.lo - top, 0), min64(all.hi - top, extent)};
+        g.sides[side] = (Side){rows, (double)(length(all) - length(rows)) / (double)extent};
+    }
+    search->growths++;
+    return g;
+}
+
+/* Skips what would be the last step whole, or the same as with smaller bands. */
+static bool is_worth_trying(const Planner *p, const Node *last, Banding banding) {
     if (last->shape.rank < banding.axis + 2 || last->shape.dim[banding.axis] == 1) return false;
-    Banding smaller = {banding.axis, banding.pixels / 2};
-    bool repeats = banding.pixels > SMALLEST_BAND && band_rows(last, smaller) == last->shape.dim[banding.axis];
-    return !repeats && (banding.is_private || count_images(last, banding.axis) > 1 ||
-                        band_rows(last, banding) < last->shape.dim[banding.axis]);
+    int64_t extent = last->shape.dim[banding.axis];
+    if (banding.pixels > SMALLEST_BAND && band_rows(last, (Banding){banding.axis, banding.pixels / 2}) == extent)
+        return false;
+    if (banding.is_private) return count_streams(p, last, banding.axis) > 1;
+    return count_images(last, banding.axis) > 1 || band_rows(last, banding) < extent;
 }
 
 static void add_chains(Search *search, int end) {
     enum { TOO_SMALL = 8 << 10 }; /* such tensors are no burden on arena or cache */
     const Sequence *main = &search->planner->main;
-    int threads = search->machine->threads;
     for (int i = 0; i < BANDINGS; i++) {
         Banding banding = {i / 2 / BAND_SIZES, SMALLEST_BAND << i / 2 % BAND_SIZES, i % 2};
-        if (!banding.is_private) banding.pixels *= threads;
-        if ((banding.is_private && threads == 1) || !is_worth_trying(main->steps[end - 1], banding)) continue;
-        if (!search->costs[i]) search->costs[i] = NEW(search->pool, StepCost, main->count);
-        Growth g = {.chain = {end, end, banding}, .grain = 1, .is_pointwise = true};
-        search->growths++;
-        while (g.chain.first > max64(end - search->longest, 0) && grow(search, &g, search->costs[i])) {
-            if (g.whole + g.windows < TOO_SMALL) break;
-            if (banding.is_private && !g.is_pointwise && count_images(main->steps[end - 1], banding.axis) == 1) break;
-            record(search, &g);
-        }
+        if (!banding.is_private) banding.pixels *= search->machine->threads;
+        if (!is_worth_trying(search->planner, main->steps[end - 1], banding)) continue;
+        if (!search->costs[i]) search->costs[i] = NEW(search->pool, BandCost, main->count);
+        Growth g = start_growth(search, end, banding);
+        while (g.chain.first > max64(end - search->longest, 0) && grow(search, &g, search->costs[i]) &&
+               g.whole + g.windows >= TOO_SMALL)
+            if (g.chain.first <= g.latest_start) record(search, &g);
     }
 }
 

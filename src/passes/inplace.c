@@ -16,22 +16,26 @@ static bool reads_in_place(const Planner *p, const Node *step, const Storage *vi
     return true;
 }
 
-/* Whether another step of the chain is past each row of the victim before `writer` comes to it. */
-static bool stays_ahead(const Course *course, int reader, int input, int writer) {
-    const Node *step = course->sequence->steps[reader];
+static bool stays_ahead_in(const Sweep *sweep, const Course *course, int reader, int input, int writer) {
+    const Node *const *steps = course->sequence->steps;
     int axis = course->chain.banding.axis;
-    if (!reads_by_rows(course->planner, step, input, axis) ||
-        (course->chain.quantum && !reads_same_rows(step, input, axis)))
-        return false;
-    for (const Stream *stream = course->streams; stream < course->streams + course->n_streams; stream++) {
-        for (const Sweep *sweep = stream->sweeps; sweep < stream->sweeps + stream->n_sweeps; sweep++) {
-            int64_t overwritten = INT64_MIN;
-            for (const Band *band = sweep->bands; band < sweep->bands + sweep->n_bands; band++) {
-                if (band->step == writer) overwritten = band->rows.hi;
-                if (band->step == reader && needed_rows(step, input, axis, band->rows).lo < overwritten) return false;
-            }
-        }
+    Span intact = owned_rows(steps[writer], steps[course->chain.end - 1], axis, sweep->rows);
+    for (const Band *band = sweep->bands; band < sweep->bands + sweep->n_bands; band++) {
+        if (band->step == writer) intact.lo = band->rows.hi;
+        if (band->step != reader) continue;
+        Span read = needed_rows(steps[reader], input, axis, band->rows);
+        if (!contains(intact, (Span){max64(read.lo, 0), min64(read.hi, steps[writer]->shape.dim[axis])})) return false;
     }
+    return true;
+}
+
+/* Whether another step of the chain reads only rows that its own stream will overwrite later. */
+static bool stays_ahead(const Course *course, int reader, int input, int writer) {
+    if (!reads_by_rows(course->planner, course->sequence->steps[reader], input, course->chain.banding.axis))
+        return false;
+    for (const Stream *stream = course->streams; stream < course->streams + course->n_streams; stream++)
+        for (int i = 0; i < stream->n_sweeps; i++)
+            if (!stays_ahead_in(&stream->sweeps[i], course, reader, input, writer)) return false;
     return true;
 }
 

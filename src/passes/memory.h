@@ -12,6 +12,7 @@ typedef struct {
     int port;
     int64_t bytes;
     int first, last; /* the first step of its block that writes it, and the last that uses it; -1 for none */
+    bool by_columns; /* threads write it a range of the last axis each */
 } Storage;
 
 typedef struct {
@@ -31,6 +32,7 @@ typedef struct {
     PlanOptions options;
     Alias *aliases; /* by node id */
     Sequence constants, main;
+    int64_t weight_bytes; /* of all persistent storages */
 } Planner;
 
 /* Fills in the aliases and sequences, and gives the values their final strides. */
@@ -41,10 +43,20 @@ static inline const Storage *storage_of(const Planner *p, const Node *node) { re
 
 /* ---- split.c: sharing a box among threads ---- */
 
-/* How many pieces to cut along each axis. A cut along `avoid` would part rows from the thread that has their
- * neighbours. */
-Shape choose_split(const Machine *machine, const Node *step, const Box *box, int avoid);
-Box piece_of(const Node *step, const Box *box, const Shape *split, int64_t index);
+typedef struct {
+    Shape pieces;        /* along each axis */
+    double wait_seconds; /* for data that another thread wrote */
+} Split;
+
+/* `band_axis` is that of the chain whose band the box is, or UNBANDED. */
+Split choose_split(const Planner *planner, const Node *step, const Box *box, int band_axis);
+Box piece_of(const Node *step, const Box *box, const Shape *pieces, int64_t index);
+
+/* Notes which storages are cut by columns when their steps run whole, for their readers to follow suit. */
+void note_column_splits(const Planner *planner);
+
+/* The time of some arithmetic that reads `bytes` of weights, which are not in the thread's own cache. */
+double with_weights(const Planner *planner, double seconds, double bytes);
 
 /* What a box of a step reads and writes, apart from broadcasts. */
 typedef struct {
@@ -61,13 +73,12 @@ enum { MAX_CHAIN = 32, UNBANDED = -1 };
 typedef struct {
     int axis;        /* or UNBANDED */
     int64_t pixels;  /* the least in a band: that is all its axes but the last */
-    bool is_private; /* each thread runs whole bands in windows of its own, instead of a share of every band */
+    bool is_private; /* each thread takes a range of rows through windows of its own, and not a share of every band */
 } Banding;
 
 typedef struct {
     int first, end; /* steps */
     Banding banding;
-    int64_t quantum; /* private streams may part at multiples of this many rows; 0 if only between images */
     double seconds;
     int64_t bytes; /* an estimate of the arena while it runs */
 } Chain;
@@ -99,7 +110,7 @@ typedef struct {
 /* One way down some rows of one image. */
 typedef struct {
     int64_t image; /* counts the indices of the axes before the band axis */
-    Span rows;     /* 0 to INT64_MAX for all */
+    Span rows;     /* of the last step */
     const Band *bands;
     int n_bands;
 } Sweep;
@@ -119,6 +130,16 @@ typedef struct {
 
 Course plan_course(Pool *pool, const Planner *planner, const Sequence *sequence, const Chain *chain);
 
+/* Private streams share out the last step's rows of all images. These are stream i's, with image k from k * extent. */
+int count_streams(const Planner *planner, const Node *last, int axis);
+Span stream_rows(const Node *last, int axis, int stream, int streams);
+
+/* The rows of a step that belong to the sweep that has `rows` of the last. Each row belongs to one. */
+Span owned_rows(const Node *step, const Node *last, int axis, Span rows);
+
+/* The rows that a step has to make to meet a demand. Any that it does not own, another stream makes as well. */
+Span demanded_rows(const Node *step, int axis, Span demand);
+
 int64_t band_rows(const Node *step, Banding banding);
 int64_t count_images(const Node *step, int axis);
 Box band_box(const Node *step, int axis, int64_t image, Span rows);
@@ -128,7 +149,6 @@ Span needed_rows(const Node *step, int input, int axis, Span rows);
 
 /* Whether rows of the input can be told apart in its storage, and each band needs only some, of its own image. */
 bool reads_by_rows(const Planner *planner, const Node *step, int input, int axis);
-bool reads_same_rows(const Node *step, int input, int axis);
 
 /* A temporary that lives and dies within a chain exists only as a window of rows. */
 static inline bool is_windowed(const Storage *storage, const Chain *chain) {

@@ -139,6 +139,7 @@ Plan *plan_memory(Graph *g, const PlanOptions *options) {
     Planner planner = {g, *options};
     find_aliases(&planner, g);
     if (is_tiny(&planner)) planner.options.machine.threads = 1;
+    note_column_splits(&planner);
     Pool *scratch = pool_child(g->pool);
     Chains all = find_chains(scratch, &planner);
     Plan *plan = search(g->pool, &planner, &all, scratch).plan;

@@ -238,8 +238,6 @@ static bool advance(Search *s, Span part) {
     return place(s, s->choices[s->n_choices++].item);
 }
 
-static bool contains(Span outer, Span inner) { return outer.lo <= inner.lo && inner.hi <= outer.hi; }
-
 /* Takes back the latest choice that bears on a part that has failed. False if none is left. */
 static bool retreat(Search *s, Span part) {
     for (; s->n_choices; s->n_choices--) {

@@ -56,7 +56,7 @@ void box_region(Region *region, int64_t origin, int unit, const Shape *strides, 
 
 static Part whole_part(const Region *region) { return (Part){region, region->depth, region->start, {0, INT64_MAX}}; }
 
-static Span hull(const Part *part) {
+static Span hull_of(const Part *part) {
     int64_t end = part->start + part->region->level[part->depth].span;
     return (Span){max64(part->start, part->window.lo), min64(end, part->window.hi)};
 }
@@ -139,7 +139,7 @@ static Segment overlaid(Pool *pool, Segment old, const Part *part, Mark mark) {
 }
 
 static void write_part(Pool *pool, Shadow *shadow, const Part *part, Mark mark) {
-    Span all = hull(part);
+    Span all = hull_of(part);
     if (!part->depth) {
         if (all.lo < all.hi) replace(pool, shadow, all.lo, (Segment){all.hi, mark});
         return;
@@ -207,7 +207,7 @@ static bool segment_holds(const Shadow *shadow, int at, const Part *part, Span s
 }
 
 static bool holds_part(const Shadow *shadow, const Part *part, Expected expected, int *found) {
-    Span all = hull(part), span = {all.lo};
+    Span all = hull_of(part), span = {all.lo};
     for (int at = segment_at(shadow, all.lo); span.lo < all.hi; at++, span.lo = span.hi) {
         span.hi = min64(shadow->segments[at].end, all.hi);
         if (!segment_holds(shadow, at, part, span, expected, found)) return false;

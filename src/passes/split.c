@@ -1,4 +1,5 @@
 /* Cuts a box into a piece per thread. Shares are fixed, so a thread tends to stay on the rows that it produced. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "passes/memory.h"
@@ -40,13 +41,42 @@ Traffic traffic_of(const Node *step, const Box *box) {
     return traffic;
 }
 
-/* Weights are prefetched and shared; activations that another thread wrote are waited for. */
-static double piece_seconds(const Machine *machine, const Node *step, const Box *box, const Shape *split, int avoid) {
-    Box piece = piece_of(step, box, split, 0);
+/* Threads own rows by default. A piece waits for its halo; one cut across that also waits for most of its input, and
+ * makes its readers wait, unless it follows a producer that was cut the same way. */
+static double foreign_bytes(const Planner *p, const Node *step, const Box *box, const Box *piece, const Shape *pieces,
+                            int band_axis) {
+    int last = box->rank - 1;
+    double across = (double)(pieces->dim[last] * (band_axis == UNBANDED ? 1 : pieces->dim[band_axis])), bytes = 0;
+    double for_readers = (double)bytes_moved(step, piece) * (1 - 1 / across);
+    for (int i = 0; i < step->n_in && volume(pieces) > 1; i++) {
+        const Node *x = step->in[i];
+        if (x->constant || storage_of(p, x)->class == BUFFER_INPUT) continue;
+        Box needed = needed_box(step, i, piece), all = needed_box(step, i, box);
+        double read = (double)bytes_moved(x, &needed), own = (double)bytes_moved(x, &all) / (double)volume(pieces);
+        bool cuts_columns = x->shape.rank && length(needed.axis[needed.rank - 1]) < length(all.axis[all.rank - 1]);
+        if (cuts_columns && band_axis == UNBANDED && storage_of(p, x)->by_columns) {
+            for_readers = i ? for_readers : 0;
+            continue;
+        }
+        bytes += fmax(read - own, read * (1 - 1 / across));
+    }
+    return bytes + for_readers;
+}
+
+static double try_split(const Planner *p, const Node *step, const Box *box, Split *split, int band_axis) {
+    const Machine *machine = &p->options.machine;
+    Box piece = piece_of(step, box, &split->pieces, 0);
     Traffic traffic = traffic_of(step, &piece);
-    double bytes = (double)traffic.activations + 0.5 * (double)traffic.weights;
-    bool crosses = split->dim[box->rank - 1] > 1 || (avoid >= 0 && split->dim[avoid] > 1);
-    return step->offer->cost(step, &piece).seconds + (crosses ? 1.5 : 1) * bytes / machine->shared_bandwidth;
+    split->wait_seconds = foreign_bytes(p, step, box, &piece, &split->pieces, band_axis) / machine->peer_bandwidth;
+    double seconds = step->offer->cost(step, &piece).seconds;
+    return with_weights(p, seconds, (double)traffic.weights) + split->wait_seconds +
+           (double)traffic.activations / machine->shared_bandwidth;
+}
+
+/* Weights are prefetched, so the arithmetic hides them until it runs short. */
+double with_weights(const Planner *p, double seconds, double bytes) {
+    const Machine *m = &p->options.machine;
+    return hypot(seconds, bytes / (p->weight_bytes > m->shared_cache ? m->memory_bandwidth : m->shared_bandwidth));
 }
 
 static int largest_factor(int n) {
@@ -57,23 +87,33 @@ static int largest_factor(int n) {
 }
 
 /* Each prime factor of the thread count goes to the axis where it helps most; outer axes win ties. */
-Shape choose_split(const Machine *machine, const Node *step, const Box *box, int avoid) {
-    Shape best = {.rank = box->rank};
-    for (int axis = 0; axis < box->rank; axis++) best.dim[axis] = 1;
+Split choose_split(const Planner *p, const Node *step, const Box *box, int band_axis) {
+    const Machine *machine = &p->options.machine;
+    Split best = {{.rank = box->rank}};
+    for (int axis = 0; axis < box->rank; axis++) best.pieces.dim[axis] = 1;
     if (machine->threads == 1 || !box->rank) return best;
-    double least = piece_seconds(machine, step, box, &best, avoid) - machine->barrier_seconds;
+    double least = try_split(p, step, box, &best, band_axis) - machine->barrier_seconds;
     for (int left = machine->threads, factor; left > 1 && least > 0; left /= factor) {
         factor = largest_factor(left);
-        const Shape before = best;
+        const Shape before = best.pieces;
         for (int axis = 0; axis < box->rank; axis++) {
-            Shape split = before;
-            split.dim[axis] = min64(split.dim[axis] * factor, grains(step, box, axis));
-            double seconds =
-                split.dim[axis] > before.dim[axis] ? piece_seconds(machine, step, box, &split, avoid) : least;
+            Split split = {before};
+            split.pieces.dim[axis] = min64(before.dim[axis] * factor, grains(step, box, axis));
+            if (split.pieces.dim[axis] <= before.dim[axis]) continue;
+            double seconds = try_split(p, step, box, &split, band_axis);
             if (seconds >= least) continue;
             best = split;
             least = seconds * 0.98;
         }
     }
     return best;
+}
+
+void note_column_splits(const Planner *p) {
+    for (int at = 0; at < p->main.count; at++) {
+        const Node *step = p->main.steps[at];
+        Box all = whole_box(&step->shape);
+        alias_of(p, step)->storage->by_columns =
+            all.rank && choose_split(p, step, &all, UNBANDED).pieces.dim[all.rank - 1] > 1;
+    }
 }

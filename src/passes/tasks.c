@@ -1,6 +1,8 @@
 /* Turns a course into the phases and tasks that the executor runs. */
 #include "passes/memory.h"
 
+enum { UNSET = -1 };
+
 typedef struct {
     Draft *draft;
     const Course *course;
@@ -44,6 +46,7 @@ static void make_room(Writer *w, const Storage *window, const Band *band) {
     const Chain *chain = &w->course->chain;
     int buffer = w->draft->buffer_of[window->root->id] + w->stream;
     int64_t row = row_bytes(window, chain->banding.axis), *front = front_of(w, window);
+    if (*front == UNSET) *front = band->kept.lo;
     if ((band->rows.hi - *front) * row <= w->draft->plan->buffers[buffer].size) return;
     int64_t from = (band->kept.lo - *front) * row, rows = length(band->kept);
     *front = band->kept.lo;
@@ -78,8 +81,7 @@ static void add_band(Writer *w, const Band *band) {
     }
     int at = band->step - chain->first;
     Shape *split = &w->splits[at];
-    if (w->split_rows[at] != length(band->rows) + 1)
-        *split = choose_split(&p->options.machine, step, &box, chain->banding.axis);
+    if (w->split_rows[at] != length(band->rows) + 1) *split = choose_split(p, step, &box, chain->banding.axis).pieces;
     w->split_rows[at] = length(band->rows) + 1;
     add_phase(w, volume(split));
     for (int64_t lane = 0; lane < volume(split); lane++) {
@@ -113,7 +115,7 @@ Stage make_stage(Draft *draft, const Course *course, int index) {
         const Stream *stream = &course->streams[w.stream];
         for (const Sweep *sweep = stream->sweeps; sweep < stream->sweeps + stream->n_sweeps; sweep++) {
             w.image = sweep->image;
-            for (int i = 0; i < w.stage.n_steps; i++) w.fronts[i] = sweep->rows.lo;
+            for (int i = 0; i < w.stage.n_steps; i++) w.fronts[i] = UNSET;
             for (int i = 0; i < sweep->n_bands; i++) add_band(&w, &sweep->bands[i]);
         }
     }

@@ -7,7 +7,7 @@
 
 INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
     vf32 sum = splat(coefficients[count - 1]);
-    UNROLL for (int i = count - 2; i >= 0; i--) sum = sum * x + coefficients[i];
+    UNROLL for (int i = count - 2; i >= 0; i--) sum = multiply_add(sum, x, splat(coefficients[i]));
     return sum;
 }
 
@@ -24,8 +24,8 @@ INLINE vf32 vexp2(vf32 x) {
 INLINE vf32 reduce_exp(vf32 x, vf32 *n) {
     x = vclamp(x, -110, 90);
     *n = nearest_whole(x * (float)M_LOG2E);
-    vf32 r = x - *n * 0.693359375f + *n * 2.12194440e-4f;
-    return r + r * r * POLYNOMIAL(r, 0.5f, 0.166665435f, 0.0416662805f, 0.00836658571f, 0.00139464508f);
+    vf32 r = add_scaled(add_scaled(x, -0.693359375f, *n), 2.12194440e-4f, *n);
+    return r * POLYNOMIAL(r, 1, 0.5f, 0.166665435f, 0.0416662805f, 0.00836658571f, 0.00139464508f);
 }
 
 INLINE vf32 vexp(vf32 x) {
@@ -64,9 +64,9 @@ INLINE vf32 one_plus_exp_minus(vf32 x) { return 1 + vexp2(x * (float)-M_LOG2E); 
 
 /* The chance that a standard normal variable exceeds x >= 0, within 2e-6 near 0 and 1e-5 of itself up to 6. */
 INLINE vf32 normal_tail(vf32 x) {
-    return vexp2(x * POLYNOMIAL(at_most(x, splat(14.5f)), -1.1511538f, -0.458855271f, -0.0533508658f, 0.00803797971f,
-                                -0.000729928608f, 1.19585566e-05f, 5.25770429e-06f, -5.44347472e-07f, 1.74560171e-08f) -
-                 1);
+    vf32 slope = POLYNOMIAL(at_most(x, splat(14.5f)), -1.1511538f, -0.458855271f, -0.0533508658f, 0.00803797971f,
+                            -0.000729928608f, 1.19585566e-05f, 5.25770429e-06f, -5.44347472e-07f, 1.74560171e-08f);
+    return vexp2(multiply_add(x, slope, splat(-1)));
 }
 
 INLINE vf32 vgelu(vf32 x) { return x * vabs(blend((vi32)x >> 31, splat(0), splat(1)) - normal_tail(vabs(x))); }

@@ -26,28 +26,35 @@ INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetch
     const float *b = g->b;
     uintptr_t upcoming = prefetcher->at;
     for (int64_t tap = 0; tap < g->taps; tap++) {
-        const float *a[MAX_ROWS];
-        if (g->rows)
-            UNROLL for (int i = 0; i < rows; i++) a[i] = g->rows[tap * g->a_tap + row + i] + g->a_row;
-        else
-            UNROLL for (int i = 0; i < rows; i++) a[i] = g->a + tap * g->a_tap + (row + i) * g->a_row;
-        for (int64_t left = g->depth, k = 0; left > 0; left--, k += g->a_step, b += g->b_step) {
+        const float *a[MAX_ROWS], *next = g->rows ? NULL : g->a + tap * g->a_tap + row * g->a_row;
+        UNROLL for (int i = 0; i < rows; i++) {
+            if (g->rows) break;
+            a[i] = next;
+            ADVANCE(next, g->a_row);
+        }
+        if (g->rows) UNROLL for (int i = 0; i < rows; i++) a[i] = (g->rows + tap * g->a_tap + row)[i] + g->a_row;
+        const float *end = b + g->depth * g->b_step;
+        for (int64_t k = 0; b != end; k += g->a_step, b += g->b_step) {
             vf32 w[PANEL_VECTORS];
             UNROLL for (int j = 0; j < vectors; j++) w[j] = load(b + j * LANES);
-            __builtin_prefetch((const void *)upcoming, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-            upcoming += prefetcher->step;
+            /* A narrow tile has no load to spare. */
+            if (vectors > 1) __builtin_prefetch((const void *)upcoming, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+            if (vectors > 1) upcoming += prefetcher->step;
             UNROLL for (int i = 0; i < rows; i++) {
                 vf32 x = splat(a[i][k]);
-                UNROLL for (int j = 0; j < vectors; j++) sums[i * vectors + j] += x * w[j];
+                UNROLL for (int j = 0; j < vectors; j++) sums[i * vectors + j] =
+                    multiply_add(x, w[j], sums[i * vectors + j]);
             }
         }
     }
     prefetcher->at = upcoming;
+    const Finish *f = &g->finish;
+    const float *addend = moved(f->addend, row * f->addend_stride);
     int last = (int)g->n - (vectors - 1) * LANES;
     if (last == LANES)
-        finish_tile(sums, rows, vectors, LANES, &g->finish, row, 0, g->c, g->c_row);
+        finish_tile(sums, rows, rows, vectors, LANES, f, f->bias, addend, g->c + row * g->c_row, g->c_row);
     else
-        finish_tile(sums, rows, vectors, last, &g->finish, row, 0, g->c, g->c_row);
+        finish_tile(sums, rows, rows, vectors, last, f, f->bias, addend, g->c + row * g->c_row, g->c_row);
 }
 
 /* Computes `tiles` tiles from `row` on. */

@@ -9,6 +9,7 @@ typedef struct {
     const float *bias, *addend; /* each may be NULL; the addend may be the result itself */
     int64_t addend_stride;      /* from one row or pixel to the next */
     float lo, hi;
+    int64_t addend_line_stride; /* from one line of pixels to the next */
 } Finish;
 
 /* c[i][j] = finish(sum over tap and k of a(tap, i)[k * a_step] * b[(tap * depth + k) * b_step + j]), where a(tap, i) is
@@ -27,16 +28,17 @@ typedef struct {
     int64_t upcoming_bytes;
 } Gemm;
 
-/* A row of pixels whose channels are dense, each computed from a window of `n_rows` input rows. */
+/* A line of pixels whose channels are dense, each computed from a window of `n_rows` input rows. If the window and
+ * its strides are square there may be a second line, whose rows start `stride` later. */
 typedef struct {
-    int64_t pixels, channels;
+    int64_t lines, pixels, channels;
     const float *const *rows; /* each at column 0, or NULL for padding */
     int64_t n_rows, in_stride, in_width;
     int64_t first, size, stride, dilation; /* tap k of pixel i is column first + i * stride + k * dilation */
     const float *weights;                  /* [vector of channels][weight_stride], starting with [row][tap][lane] */
     int64_t weight_stride;
     float *out;
-    int64_t out_stride;
+    int64_t out_stride, out_line_stride;
     Finish finish;
 } WindowRow;
 
@@ -52,7 +54,7 @@ typedef struct {
     int lo[2], hi[2];
 } Patch;
 
-/* Transformed values lie `point_stride` apart, a row of channels for each of the tile's points. */
+/* Transformed values lie `point_stride` apart, a row of channels for each of the tile's points, column by column. */
 typedef struct {
     WinogradAxis axis[2];
     void (*transform_input)(const Patch *x, int64_t channels, float *to, int64_t point_stride);
@@ -60,7 +62,7 @@ typedef struct {
     void (*transform_weights)(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride);
     /* Returns a bit for each vector of channels that it left alone because it was not finite. */
     uint32_t (*transform_output)(const float *from, int64_t point_stride, int64_t channels, const Patch *y,
-                                 const Finish *finish, int64_t addend_row_stride);
+                                 const Finish *finish);
 } WinogradForm;
 
 typedef struct {
@@ -96,7 +98,7 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    int lanes, panel_vectors;
+    int lanes, panel_vectors, depthwise_lines;
     const int *tile_rows; /* the most rows in a GEMM's register tile, by its vectors */
 
     void (*gemm)(const Gemm *gemm);

@@ -91,7 +91,7 @@ INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, f
     switch (kind) {
     case FLOATS: return on_floats(op, a, b);
     case INTEGERS: return (vf32)on_integers(op, (vi32)a, (vi32)b);
-    case AFFINE: return vclamp(a * b + c, lo, hi);
+    case AFFINE: return vclamp(multiply_add(a, b, c), lo, hi);
     case SELECT: return blend(-(vi32)a, b, c);
     case TO_FLOAT: return __builtin_convertvector((vi32)a, vf32);
     case TO_INTEGER: return to_integer(a, lo, hi);

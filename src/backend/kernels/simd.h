@@ -30,6 +30,14 @@ INLINE void store(float *p, vf32 x) { *(unaligned_vf32 *)p = x; }
 INLINE vf32 load_some(const float *p, int count) { return count == LANES ? load(p) : load_first(p, count); }
 INLINE void store_some(float *p, int count, vf32 x) { count == LANES ? store(p, x) : store_first(p, count, x); }
 
+/* Steps a pointer where the compiler cannot see it. It would otherwise work out each of a tile's dozens of addresses
+ * ahead of the loop and keep them all on the stack. */
+#define ADVANCE(pointer, step)                \
+    do {                                      \
+        (pointer) += (step);                  \
+        __asm__ volatile("" : "+r"(pointer)); \
+    } while (0)
+
 /* Runs the statement for each vector of `total` elements, with the whole ones compiled apart from the last. */
 #define EACH_VECTOR(at, count, total, ...)                                      \
     do {                                                                        \
@@ -42,6 +50,11 @@ INLINE void store_some(float *p, int count, vf32 x) { count == LANES ? store(p, 
             __VA_ARGS__;                                                        \
         }                                                                       \
     } while (0)
+
+INLINE vf32 add_scaled(vf32 sum, float factor, vf32 x) {
+    if (__builtin_constant_p(factor) && fabsf(factor) == 1) return factor > 0 ? sum + x : sum - x;
+    return multiply_add(splat(factor), x, sum);
+}
 
 INLINE vf32 blend(vi32 mask, vf32 yes, vf32 no) { return (vf32)((mask & (vi32)yes) | (~mask & (vi32)no)); }
 INLINE vf32 vabs(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }
@@ -92,29 +105,39 @@ INLINE float combine_lanes(Opcode op, vf32 x) {
     return x[0];
 }
 
-/* Finishes a tile of `rows` by `vectors` sums and stores it. The last vector has `last` lanes. */
-INLINE void finish_tile(vf32 *sums, int rows, int vectors, int last, const Finish *finish, int64_t row, int64_t column,
-                        float *out, int64_t out_stride) {
+/* Finishes the first `filled` rows of a tile of `rows` by `vectors` sums, and stores them. The last vector has `last`
+ * lanes. `bias` and `addend` are the finish's, moved to the tile. */
+INLINE void finish_tile(vf32 *sums, int rows, int filled, int vectors, int last, const Finish *finish,
+                        const float *bias, const float *addend, float *out, int64_t out_stride) {
 #define LANES_IN(j) ((j) == vectors - 1 ? last : LANES)
-    const Finish f = *finish;
-    if (f.bias) UNROLL for (int j = 0; j < vectors; j++) {
-            vf32 bias = load_some(f.bias + column + j * LANES, LANES_IN(j));
-            UNROLL for (int i = 0; i < rows; i++) sums[i * vectors + j] += bias;
-        }
-    if (f.addend) UNROLL for (int i = 0; i < rows; i++) {
-            const float *addend = f.addend + (row + i) * f.addend_stride + column;
-            UNROLL for (int j = 0; j < vectors; j++) sums[i * vectors + j] +=
-                load_some(addend + j * LANES, LANES_IN(j));
-        }
+    int64_t addend_stride = finish->addend_stride;
+    UNROLL for (int j = 0; j < vectors; j++) {
+        if (!bias) break;
+        vf32 x = load_some(bias + j * LANES, LANES_IN(j));
+        UNROLL for (int i = 0; i < rows; i++) sums[i * vectors + j] += x;
+    }
     UNROLL for (int i = 0; i < rows; i++) {
-        float *to = out + (row + i) * out_stride + column;
-        UNROLL for (int j = 0; j < vectors; j++)
-            store_some(to + j * LANES, LANES_IN(j), vclamp(sums[i * vectors + j], f.lo, f.hi));
+        if (!addend || i == filled) break;
+        UNROLL for (int j = 0; j < vectors; j++) sums[i * vectors + j] += load_some(addend + j * LANES, LANES_IN(j));
+        ADVANCE(addend, addend_stride);
+    }
+    if (finish->lo > -INFINITY)
+        UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = at_least(sums[i], splat(finish->lo));
+    if (finish->hi < INFINITY)
+        UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = at_most(sums[i], splat(finish->hi));
+    UNROLL for (int i = 0; i < rows; i++) {
+        if (i == filled) break;
+        UNROLL for (int j = 0; j < vectors; j++) store_some(out + j * LANES, LANES_IN(j), sums[i * vectors + j]);
+        ADVANCE(out, out_stride);
     }
 #undef LANES_IN
 }
 
+/* An optional operand, further on. */
+INLINE const float *moved(const float *p, int64_t offset) { return p ? p + offset : NULL; }
+
 #define PANEL_VECTORS (REGISTERS / 8)
+#define DEPTHWISE_LINES (REGISTERS / 16)
 
 extern const int KERNEL(tile_rows)[PANEL_VECTORS + 1];
 extern const WinogradForm KERNEL(winograd_forms)[];

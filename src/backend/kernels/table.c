@@ -4,6 +4,7 @@ const Kernels KERNEL(kernels) = {
     .name = ISA_NAME,
     .lanes = LANES,
     .panel_vectors = PANEL_VECTORS,
+    .depthwise_lines = DEPTHWISE_LINES,
     .tile_rows = KERNEL(tile_rows),
     .gemm = KERNEL(gemm),
     .depthwise = KERNEL(depthwise),

@@ -24,7 +24,7 @@ INLINE void even_product(int points, int skipped, float *product) {
 /* The sum of every other x, weighted by a product of `degree` pairs, whose leading coefficient is 1. */
 INLINE vf32 weighted(const vf32 *x, const float *product, int degree) {
     vf32 sum = x[2 * degree];
-    UNROLL for (int i = 0; i < degree; i++) sum += product[i] * x[2 * i];
+    UNROLL for (int i = 0; i < degree; i++) sum = add_scaled(sum, product[i], x[2 * i]);
     return sum;
 }
 
@@ -39,8 +39,8 @@ INLINE void transform_input_line(WinogradAxis axis, const vf32 *x, vf32 *v) {
     UNROLL for (int pair = 0; pair < pairs; pair++) {
         even_product(axis.points, pair, product);
         vf32 even = weighted(x + 2, product, pairs - 1), odd = weighted(x + 1, product, pairs - 1);
-        v[2 * pair + 1] = even + pair_point(axis.points, pair) * odd;
-        v[2 * pair + 2] = even - pair_point(axis.points, pair) * odd;
+        v[2 * pair + 1] = add_scaled(even, pair_point(axis.points, pair), odd);
+        v[2 * pair + 2] = add_scaled(even, -pair_point(axis.points, pair), odd);
     }
 }
 
@@ -54,10 +54,10 @@ INLINE void transform_weight_line(WinogradAxis axis, const vf32 *w, vf32 *u) {
         vf32 halves[2] = {w[0], w[1]};
         UNROLL for (int k = 2; k < taps; k++) {
             if (k % 2 == 0) power *= a * a;
-            halves[k % 2] += power * w[k];
+            halves[k % 2] = add_scaled(halves[k % 2], power, w[k]);
         }
-        u[2 * pair + 1] = halves[0] + a * halves[1];
-        u[2 * pair + 2] = halves[0] - a * halves[1];
+        u[2 * pair + 1] = add_scaled(halves[0], a, halves[1]);
+        u[2 * pair + 2] = add_scaled(halves[0], -a, halves[1]);
     }
 }
 
@@ -68,44 +68,66 @@ INLINE void transform_output_line(WinogradAxis axis, const vf32 *m, vf32 *y) {
     if (axis.points == 1) return;
     even_product(axis.points, -1, product);
     UNROLL for (int k = 0; k < axis.outputs; k++) y[k] = k == axis.outputs - 1 ? m[axis.points - 1] : splat(-0.f);
-    y[0] += m[0] * (1 / product[0]);
+    y[0] = add_scaled(y[0], 1 / product[0], m[0]);
     UNROLL for (int pair = 0; pair < axis.points / 2 - 1; pair++) {
         double a = pair_point(axis.points, pair), scale = 1 / (2 * a * a);
         UNROLL for (int other = 0; other < axis.points / 2 - 1; other++) if (other != pair) scale /=
             a * a - (double)pair_point(axis.points, other) * pair_point(axis.points, other);
         vf32 halves[2] = {m[2 * pair + 1] + m[2 * pair + 2], m[2 * pair + 1] - m[2 * pair + 2]};
-        UNROLL for (int k = 0; k < axis.outputs; k++, scale *= a) y[k] += (float)scale * halves[k % 2];
+        UNROLL for (int k = 0; k < axis.outputs; k++, scale *= a) y[k] = add_scaled(y[k], (float)scale, halves[k % 2]);
     }
 }
 
-/* `whole` promises that no pixel is missing. */
-INLINE void transform_input_vector(WinogradAxis down, WinogradAxis across, const Patch *x, bool whole, int64_t channel,
-                                   int count, float *to, int64_t point_stride) {
+INLINE void load_points(vf32 *line, int count, const float **from, int64_t stride) {
+    UNROLL for (int i = 0; i < count; i++) {
+        line[i] = load(*from);
+        ADVANCE(*from, stride);
+    }
+}
+
+INLINE void store_points(const vf32 *line, int count, float **to, int64_t stride) {
+    UNROLL for (int i = 0; i < count; i++) {
+        store(*to, line[i]);
+        ADVANCE(*to, stride);
+    }
+}
+
+/* `x` is where the tile's corner would be. Bit j of columns[i] says that pixel j of row i exists, unless all do. */
+INLINE void transform_input_vector(WinogradAxis down, WinogradAxis across, const float *x, const Patch *patch,
+                                   const uint32_t *columns, int count, float *to, int64_t point_stride) {
     vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], v[MAX_POINTS];
+    int64_t pixel_stride = patch->pixel_stride, row_stride = patch->row_stride;
     UNROLL for (int i = 0; i < down.points; i++) {
-        bool has_row = whole || (i >= x->lo[0] && i < x->hi[0]);
-        const float *row = x->first + (has_row ? i - (whole ? 0 : x->lo[0]) : 0) * x->row_stride + channel;
-        UNROLL for (int j = 0; j < across.points; j++) line[j] =
-            whole || (has_row && j >= x->lo[1] && j < x->hi[1])
-                ? load_some(row + (j - (whole ? 0 : x->lo[1])) * x->pixel_stride, count)
-                : splat(0);
+        const float *pixel = x;
+        uint32_t exists = columns ? columns[i] : 0;
+        if (columns) ADVANCE(exists, 0);
+        UNROLL for (int j = 0; j < across.points; j++) {
+            line[j] = !columns || __builtin_expect(exists >> j & 1, 1) ? load_some(pixel, count) : splat(0);
+            ADVANCE(pixel, pixel_stride);
+        }
+        ADVANCE(x, row_stride);
         transform_input_line(across, line, v);
         UNROLL for (int j = 0; j < across.points; j++) half[j][i] = v[j];
     }
     UNROLL for (int j = 0; j < across.points; j++) {
         transform_input_line(down, half[j], v);
-        UNROLL for (int i = 0; i < down.points; i++) store(to + (i * across.points + j) * point_stride + channel, v[i]);
+        store_points(v, down.points, &to, point_stride);
     }
 }
 
-INLINE void transform_input(WinogradAxis down, WinogradAxis across, const Patch x, int64_t channels, float *to,
+INLINE void transform_input(WinogradAxis down, WinogradAxis across, const Patch *x, int64_t channels, float *to,
                             int64_t point_stride) {
     int64_t at = 0;
-    if (!x.lo[0] && !x.lo[1] && x.hi[0] == down.points && x.hi[1] == across.points)
+    if (!x->lo[0] && !x->lo[1] && x->hi[0] == down.points && x->hi[1] == across.points)
         for (; at + LANES <= channels; at += LANES)
-            transform_input_vector(down, across, &x, true, at, LANES, to, point_stride);
+            transform_input_vector(down, across, x->first + at, x, NULL, LANES, to + at, point_stride);
+    if (at == channels) return;
+    uint32_t columns[MAX_POINTS];
+    UNROLL for (int i = 0; i < down.points; i++) columns[i] =
+        i >= x->lo[0] && i < x->hi[0] ? (1U << x->hi[1]) - (1U << x->lo[1]) : 0;
+    const float *corner = x->first + at - x->lo[0] * x->row_stride - x->lo[1] * x->pixel_stride;
     EACH_VECTOR(i, count, channels - at,
-                transform_input_vector(down, across, &x, false, at + i, count, to, point_stride));
+                transform_input_vector(down, across, corner + i, x, columns, count, to + at + i, point_stride));
 }
 
 INLINE void transform_weights(WinogradAxis down, WinogradAxis across, const float *w, int64_t depth, int64_t width,
@@ -114,71 +136,65 @@ INLINE void transform_weights(WinogradAxis down, WinogradAxis across, const floa
     for (int64_t k = 0; k < depth; k++, w += height * taps * width, to += width) {
         for (int64_t at = 0; at < width; at += LANES) {
             vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], u[MAX_POINTS];
+            const float *tap = w + at;
+            float *point = to + at;
             UNROLL for (int i = 0; i < height; i++) {
-                UNROLL for (int j = 0; j < taps; j++) line[j] = load(w + (i * taps + j) * width + at);
+                load_points(line, taps, &tap, width);
                 transform_weight_line(across, line, u);
                 UNROLL for (int j = 0; j < across.points; j++) half[j][i] = u[j];
             }
             UNROLL for (int j = 0; j < across.points; j++) {
                 transform_weight_line(down, half[j], u);
-                UNROLL for (int i = 0; i < down.points; i++)
-                    store(to + (i * across.points + j) * point_stride + at, u[i]);
+                store_points(u, down.points, &point, point_stride);
             }
         }
     }
 }
 
 INLINE bool transform_output_vector(WinogradAxis down, WinogradAxis across, const float *from, int64_t point_stride,
-                                    int64_t channel, int count, const Patch *y, Finish finish,
-                                    int64_t addend_row_stride) {
+                                    int64_t channel, int count, const Patch *y, const Finish *f) {
     vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], v[MAX_POINTS], probe = splat(-0.f);
     UNROLL for (int j = 0; j < across.points; j++) {
-        UNROLL for (int i = 0; i < down.points; i++) line[i] =
-            load(from + (i * across.points + j) * point_stride + channel);
+        load_points(line, down.points, &from, point_stride);
         transform_output_line(down, line, v);
         UNROLL for (int i = 0; i < down.outputs; i++) half[i][j] = v[i];
         probe += v[0] + v[down.outputs - 1]; /* between them, they depend on the whole column */
     }
     if (!all_finite(probe)) return false;
+    float *row = y->first + channel;
     UNROLL for (int i = 0; i < down.outputs; i++) {
         if (i == y->hi[0]) break;
         transform_output_line(across, half[i], v);
-        float *row = y->first + i * y->row_stride;
-        if (i && finish.addend) finish.addend += addend_row_stride;
-        if (y->hi[1] == across.outputs)
-            finish_tile(v, across.outputs, 1, count, &finish, 0, channel, row, y->pixel_stride);
-        else
-            UNROLL for (int j = 0; j < across.outputs - 1; j++) if (j < y->hi[1])
-                finish_tile(&v[j], 1, 1, count, &finish, j, channel, row, y->pixel_stride);
+        finish_tile(v, across.outputs, y->hi[1], 1, count, f, moved(f->bias, channel),
+                    moved(f->addend, i * f->addend_line_stride + channel), row, y->pixel_stride);
+        ADVANCE(row, y->row_stride);
     }
     return true;
 }
 
 INLINE uint32_t transform_output(WinogradAxis down, WinogradAxis across, const float *from, int64_t point_stride,
-                                 int64_t channels, const Patch y, const Finish finish, int64_t addend_row_stride) {
+                                 int64_t channels, const Patch *y, const Finish *finish) {
     uint32_t failed = 0;
-    EACH_VECTOR(
-        at, count, channels,
-        failed |=
-        (uint32_t)!transform_output_vector(down, across, from, point_stride, at, count, &y, finish, addend_row_stride)
-        << at / LANES);
+    EACH_VECTOR(at, count, channels,
+                failed |=
+                (uint32_t)!transform_output_vector(down, across, from + at, point_stride, at, count, y, finish)
+                << at / LANES);
     return failed;
 }
 
 /* Points and outputs down, then across. */
 #define EACH_FORM(X) X(6, 4, 6, 4) X(4, 2, 4, 2) X(8, 6, 8, 6)
 
-#define DEFINE_FORM(p, o, q, r)                                                                                        \
-    static void input_##p##o##q##r(const Patch *x, int64_t channels, float *to, int64_t point_stride) {                \
-        transform_input((WinogradAxis){p, o}, (WinogradAxis){q, r}, *x, channels, to, point_stride);                   \
-    }                                                                                                                  \
-    static void weights_##p##o##q##r(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride) {  \
-        transform_weights((WinogradAxis){p, o}, (WinogradAxis){q, r}, w, depth, width, to, point_stride);              \
-    }                                                                                                                  \
-    static uint32_t output_##p##o##q##r(const float *from, int64_t point_stride, int64_t channels, const Patch *y,     \
-                                        const Finish *finish, int64_t addend_row_stride) {                             \
-        return transform_output((WinogradAxis){p, o}, (WinogradAxis){q, r}, from, point_stride, channels, *y, *finish, \
-                                addend_row_stride);                                                                    \
+#define DEFINE_FORM(p, o, q, r)                                                                                       \
+    static void input_##p##o##q##r(const Patch *x, int64_t channels, float *to, int64_t point_stride) {               \
+        transform_input((WinogradAxis){p, o}, (WinogradAxis){q, r}, x, channels, to, point_stride);                   \
+    }                                                                                                                 \
+    static void weights_##p##o##q##r(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride) { \
+        transform_weights((WinogradAxis){p, o}, (WinogradAxis){q, r}, w, depth, width, to, point_stride);             \
+    }                                                                                                                 \
+    static uint32_t output_##p##o##q##r(const float *from, int64_t point_stride, int64_t channels, const Patch *y,    \
+                                        const Finish *finish) {                                                       \
+        return transform_output((WinogradAxis){p, o}, (WinogradAxis){q, r}, from, point_stride, channels, y, finish); \
     }
 #define LIST_FORM(p, o, q, r) {{{p, o}, {q, r}}, input_##p##o##q##r, weights_##p##o##q##r, output_##p##o##q##r},
 

@@ -5,6 +5,7 @@ typedef struct {
     Epilogue epilogue;
     Shape input;
     Taps taps[IMAGE_RANK];
+    int64_t lines; /* that the kernel does at once */
     Panels panels; /* depthwise only */
 } Window;
 
@@ -16,7 +17,7 @@ typedef struct {
 } Scratch;
 
 static Scratch scratch_for(const Window *w, Workspace *workspace) {
-    const float **rows = TAKE(workspace, const float *, input_rows(w));
+    const float **rows = TAKE(workspace, const float *, input_rows(w) + (w->lines - 1) * w->taps[HEIGHT].stride);
     return (Scratch){rows, take_registers(&w->epilogue, workspace)};
 }
 
@@ -34,9 +35,9 @@ static Cost cost(const Node *node, const Box *box) {
                   workspace.bytes};
 }
 
-static void find_rows(const Window *w, const Tensor *x, const Shape *at, const float **rows) {
+static void find_rows(const Window *w, const Tensor *x, const Shape *at, int64_t lines, const float **rows) {
     for (int64_t i = 0; i < w->taps[DEPTH].size; i++) {
-        for (int64_t j = 0; j < w->taps[HEIGHT].size; j++) {
+        for (int64_t j = 0; j < w->taps[HEIGHT].size + (lines - 1) * w->taps[HEIGHT].stride; j++) {
             int64_t d = tap_position(w->taps[DEPTH], at->dim[DEPTH], i),
                     h = tap_position(w->taps[HEIGHT], at->dim[HEIGHT], j);
             *rows++ = is_inside(d, w->input.dim[DEPTH]) && is_inside(h, w->input.dim[HEIGHT])
@@ -46,11 +47,13 @@ static void find_rows(const Window *w, const Tensor *x, const Shape *at, const f
     }
 }
 
-static void fill_row(const Job *job, const Window *w, const Shape *at, int64_t pixels, const float **rows) {
+static void fill_lines(const Job *job, const Window *w, const Shape *at, int64_t lines, int64_t pixels,
+                       const float **rows) {
     const Kernels *kernels = w->epilogue.kernels;
     Taps across = w->taps[WIDTH];
-    find_rows(w, job->in, at, rows);
+    find_rows(w, job->in, at, lines, rows);
     WindowRow row = {
+        .lines = lines,
         .pixels = pixels,
         .channels = length(job->box->axis[CHANNEL]),
         .rows = rows,
@@ -63,6 +66,7 @@ static void fill_row(const Job *job, const Window *w, const Shape *at, int64_t p
         .dilation = across.dilation,
         .out = floats_at(job->out, offset_at(job->out, at)),
         .out_stride = job->out->strides[WIDTH],
+        .out_line_stride = job->out->strides[HEIGHT],
     };
     if (job->node->prim == PRIM_WINDOW) {
         kernels->pool(&row, job->node->window.fold == FOLD_MAX ? OP_MAX : OP_ADD);
@@ -82,20 +86,27 @@ static bool run(const Job *given) {
     const Window *w = state_of(job->node);
     Scratch scratch = scratch_for(w, &(Workspace){job->scratch});
     int64_t width = length(job->box->axis[WIDTH]);
-    Blocks blocks = first_block(job->box, max64(width, BLOCK_ELEMENTS / length(job->box->axis[CHANNEL])));
+    Box images = *job->box;
+    Shape at = box_start(&images);
+    Span all = images.axis[HEIGHT];
+    int64_t step = round_up(ceil_div(BLOCK_ELEMENTS, width * length(images.axis[CHANNEL])), w->lines);
+    for (int axis = HEIGHT; axis <= CHANNEL; axis++) images.axis[axis].hi = images.axis[axis].lo + 1;
     do {
-        Box starts = blocks.block;
-        for (int axis = WIDTH; axis <= CHANNEL; axis++) starts.axis[axis].hi = starts.axis[axis].lo + 1;
-        Shape at = box_start(&starts);
-        do fill_row(job, w, &at, width, scratch.rows);
-        while (next_index(&starts, &at));
-        run_tail(&w->epilogue, job, &blocks.block, scratch.registers);
-    } while (next_block(&blocks));
+        Box block = *job->box;
+        for (int axis = BATCH; axis <= DEPTH; axis++) block.axis[axis] = (Span){at.dim[axis], at.dim[axis] + 1};
+        for (int64_t lo = all.lo; lo < all.hi; lo += step) {
+            block.axis[HEIGHT] = (Span){lo, min64(lo + step, all.hi)};
+            for (Shape line = box_start(&block); line.dim[HEIGHT] < block.axis[HEIGHT].hi; line.dim[HEIGHT] += w->lines)
+                fill_lines(job, w, &line, min64(w->lines, all.hi - line.dim[HEIGHT]), width, scratch.rows);
+            run_tail(&w->epilogue, job, &block, scratch.registers);
+        }
+    } while (next_index(&images, &at));
     return true;
 }
 
 static Window *offer_window(const Problem *problem, Proposal *proposal) {
     Window *w = NEW(problem->pool, Window, 1);
+    w->lines = 1;
     w->input = lifted_shape(&problem->node->in[0]->shape);
     set_offer(proposal, row_grain(problem->node, problem->cpu->kernels->lanes), cost, run, w);
     proposal->dense_inputs = 1;
@@ -119,6 +130,9 @@ static const char *propose_depthwise(const Problem *problem, Proposal *proposal)
     if (why_not || geometry.is_strided_backward) return why_not ? why_not : "is a strided backward convolution";
     Window *w = offer_window(problem, proposal);
     memcpy(w->taps, geometry.classes->taps, sizeof w->taps);
+    Taps down = w->taps[HEIGHT], across = w->taps[WIDTH];
+    if (w->taps[DEPTH].size == 1 && down.dilation == 1 && down.stride == across.stride && down.stride <= down.size)
+        w->lines = problem->cpu->kernels->depthwise_lines;
     /* To the pack, the groups are the columns of one filter. */
     w->panels = geometry.panels;
     w->panels.columns = w->panels.groups;

@@ -237,6 +237,7 @@ static void recompute_pixel(const Winograd *s, const Job *job, const Shape *tile
                              .taps = 1,
                              .depth = 1,
                              .a = &(float){1},
+                             .b_step = 1,
                              .b = sums,
                              .c = floats_at(job->out, offset_at(job->out, at)),
                              .finish = finish_at(&s->epilogue, job, at, WIDTH)});
@@ -259,7 +260,6 @@ static void recompute_tile(const Winograd *s, const Job *job, const Shape *tile,
 static void transform_outputs(const Winograd *s, const Job *job, const Box *block, const float *panel, Span columns,
                               const Scratch *scratch) {
     const Tensor *out = job->out;
-    int64_t addend_rows = s->epilogue.addend < 0 ? 0 : job->in[s->epilogue.addend].strides[HEIGHT];
     Shape tile = box_start(block);
     tile.rank = CHANNEL;
     float *sums = scratch->sums;
@@ -270,8 +270,7 @@ static void transform_outputs(const Winograd *s, const Job *job, const Box *bloc
         for (int axis = HEIGHT; axis <= WIDTH; axis++)
             y.hi[axis - HEIGHT] = (int)min64(s->outputs[axis], s->result.dim[axis] - at.dim[axis]);
         Finish finish = finish_at(&s->epilogue, job, &at, WIDTH);
-        uint32_t failed =
-            s->form->transform_output(sums, scratch->sum_stride, length(columns), &y, &finish, addend_rows);
+        uint32_t failed = s->form->transform_output(sums, scratch->sum_stride, length(columns), &y, &finish);
         if (failed) recompute_tile(s, job, &tile, panel, columns, failed, sums);
         sums += panels_of(s)->width;
     } while (next_index(block, &tile));
