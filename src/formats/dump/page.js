@@ -15,6 +15,7 @@ function sizeText(bytes) {
   return `${Number((bytes / 1024 ** power).toFixed(2))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+const timeText = (ms) => `${Number(ms.toPrecision(3))} ms`;
 const typeText = (tensor) => `${tensor.type} ${tensor.shape.join("\u00d7") || "scalar"}`;
 const workText = (step) => [step.detail, step.fused.join(" ")].filter(Boolean).join(" + ");
 const listText = (names) => names.slice(0, 8).join(", ") + (names.length > 8 ? ` and ${names.length - 8} more` : "");
@@ -163,7 +164,10 @@ function drawMap() {
   drawBoxes(chart, view);
   drawStages(chart, view);
   drawPeak(chart, view);
-  if (drag) pen.strokeRect(x(drag.from.x), y(drag.from.y), x(drag.to.x) - x(drag.from.x), y(drag.to.y) - y(drag.from.y));
+  if (drag) {
+    const { from, to } = drag;
+    pen.strokeRect(x(from.x), y(from.y), x(to.x) - x(from.x), y(to.y) - y(from.y));
+  }
   $("range").textContent = `Showing ${stepsText(Math.floor(view.left), Math.ceil(view.right))}.`;
 }
 
@@ -178,7 +182,7 @@ const tradeoffView = {
 function drawTradeoff() {
   const view = tradeoffView;
   const across = { ticks: byteTicks(0, view.right), text: sizeText };
-  const up = { ticks: decimalTicks(0, view.top, 5, 0), text: (ms) => `${Number(ms.toPrecision(3))} ms` };
+  const up = { ticks: decimalTicks(0, view.top, 5, 0), text: timeText };
   const { pen, x, y } = beginChart($("tradeoff"), view, across, up, "arena limit");
   Object.assign(pen, { strokeStyle: colour("ink"), fillStyle: colour("ink"), lineWidth: 1.5 });
   pen.beginPath();
@@ -237,7 +241,8 @@ function describeBox(box) {
 }
 
 function describeStep(step) {
-  return step && [`Step ${step.index}: ${step.name}`, workText(step), typeText(step), `${sizeText(step.live_bytes)} live`];
+  if (!step) return null;
+  return [`Step ${step.index}: ${step.name}`, workText(step), typeText(step), `${sizeText(step.live_bytes)} live`];
 }
 
 function watchMap(map) {
@@ -245,7 +250,7 @@ function watchMap(map) {
   map.onpointerdown = (event) => (state.drag = { from: at(event), to: at(event), start: event });
   map.onpointermove = (event) => {
     const { x, y } = at(event);
-    const box = boxes.find((b) => b.from <= x && x < b.to && b.offset <= y && y < b.offset + b.size);
+    const box = !state.drag && boxes.find((b) => b.from <= x && x < b.to && b.offset <= y && y < b.offset + b.size);
     const changed = state.drag || box !== state.hovered;
     state.hovered = box;
     if (state.drag) state.drag.to = { x, y };
@@ -261,7 +266,11 @@ function watchMap(map) {
     if (Math.abs(event.clientY - start.clientY) > 8) [view.bottom, view.top] = [from.y, to.y].sort((a, b) => a - b);
     show(view);
   };
-  map.onpointerleave = (event) => showTooltip(event, null);
+  map.onpointerleave = (event) => {
+    state.hovered = null;
+    showTooltip(event, null);
+    drawMap();
+  };
   map.onwheel = (event) => {
     const pan = (event.deltaX / map.clientWidth) * (state.view.right - state.view.left);
     if (event.ctrlKey) zoomTime(2 ** (event.deltaY / 200), at(event).x);
@@ -278,8 +287,8 @@ function watchTradeoff(chart) {
   chart.onpointermove = (event) => {
     const limit = scales(chart, tradeoffView).at(event).x;
     const point = plan.tradeoff.findLast((p) => p.arena_bytes <= limit);
-    const lines = point && [`--arena-limit ${point.arena_bytes}`, `${sizeText(point.arena_bytes)}, about ${point.estimated_ms.toPrecision(3)} ms`];
-    showTooltip(event, lines ?? ["No plan fits"]);
+    const summary = point && `${sizeText(point.arena_bytes)}, about ${timeText(point.estimated_ms)}`;
+    showTooltip(event, point ? [`--arena-limit ${point.arena_bytes}`, summary] : ["No plan fits"]);
   };
 }
 
@@ -298,7 +307,9 @@ function makeTable(table, columns, onClick) {
     body.replaceChildren();
     for (const row of sorted.slice(0, limit)) {
       const line = Object.assign(add(body, "tr"), { onclick: () => onClick(row) });
-      for (const { value, text = String, style } of columns) add(line, "td", text(value(row)), style).title = value(row);
+      for (const { value, text = String, style } of columns) {
+        add(line, "td", text(value(row)), style).title = value(row);
+      }
     }
     foot.hidden = rows.length <= limit;
   }
@@ -318,7 +329,7 @@ function makeTable(table, columns, onClick) {
   return (shown) => fill((rows = shown));
 }
 
-const bytesColumn = (title, value) => ({ title, value, text: (bytes) => (bytes ? sizeText(bytes) : ""), style: "number" });
+const bytesColumn = (title, value) => ({ title, value, text: (n) => (n ? sizeText(n) : ""), style: "number" });
 const timeColumn = (title, value) => ({ title, value, text: (ms) => ms.toFixed(3), style: "number" });
 
 const showStepRows = makeTable($("steps"), [
@@ -327,7 +338,11 @@ const showStepRows = makeTable($("steps"), [
   { title: "Type", value: typeText },
   { title: "Solver", value: (step) => step.solver },
   { title: "Work", value: workText, style: "long" },
-  { title: "Chain", value: (step) => (step.chained ? startOf(step.stage) : -1), text: (first) => (first < 0 ? "" : `from ${first}`) },
+  {
+    title: "Chain",
+    value: (step) => (step.chained ? startOf(step.stage) : -1),
+    text: (first) => (first < 0 ? "" : `from ${first}`),
+  },
   { title: "In place", value: (step) => (step.in_place ? "yes" : "") },
   bytesColumn("Scratch", (step) => step.scratch_bytes),
   bytesColumn("Live", (step) => step.live_bytes),
@@ -354,8 +369,9 @@ function search() {
 
 function showTotals() {
   document.title = $("title").textContent = plan.title || "snug plan";
-  const time = "measured_ms" in plan ? `${plan.measured_ms.toPrecision(3)} ms measured` : `about ${plan.estimated_ms.toPrecision(3)} ms`;
-  $("subtitle").textContent = `${steps.length} steps in ${plan.stages.length} stages, ${time}, threads: ${plan.threads}`;
+  const time = "measured_ms" in plan ? timeText(plan.measured_ms) : `about ${timeText(plan.estimated_ms)}`;
+  const counts = `${steps.length} steps in ${plan.stages.length} stages`;
+  $("subtitle").textContent = `${counts}, ${time}, threads: ${plan.threads}`;
   const totals = {
     Arena: plan.arena_bytes,
     "Its lower bound": plan.bound_bytes,
@@ -377,7 +393,8 @@ function drawCharts() {
 }
 
 showTotals();
-showPeakRows(boxes.filter((box) => box.first <= plan.peak_stage && plan.peak_stage <= box.last).sort((a, b) => b.size - a.size));
+const atPeak = boxes.filter((box) => box.first <= plan.peak_stage && plan.peak_stage <= box.last);
+showPeakRows(atPeak.sort((a, b) => b.size - a.size));
 $("tradeoff-section").hidden = !plan.tradeoff.length;
 $("search").oninput = search;
 watchMap($("map"));
