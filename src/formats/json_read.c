@@ -5,6 +5,8 @@
 #include "formats/json.h"
 #include "formats/json_text.h"
 
+enum { MAX_JSON_BYTES = 1 << 30 };
+
 typedef struct {
     Model *model;
     Pool *scratch;
@@ -211,6 +213,8 @@ static void read_outputs(const Reader *r, const json_t *ids) {
 void read_json_graph(Model *model, MappedFile file) {
     const char *place = set_place(model->pool, model->path);
     Pool *pool = pool_child(model->pool);
+    if (file.size > MAX_JSON_BYTES) fail(pool, SNUG_INVALID, "a JSON graph may have at most 1 GiB");
+    if (count_json_items(file) > MAX_OPS) fail(pool, SNUG_INVALID, "a graph may have at most %d ops", MAX_OPS);
     Reader r = {model, pool, own_json(pool, json_object())};
     const json_t *root = parse_json_outline(pool, file), *ops = optional_list(pool, root, "graph");
     if (!json_array_size(ops)) fail(pool, SNUG_INVALID, "there is no \"graph\" list with ops in it");

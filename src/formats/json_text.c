@@ -153,6 +153,16 @@ static json_t *parse_part(Pool *pool, MappedFile file, const char *text, const c
     return own_json(pool, json);
 }
 
+int64_t count_json_items(MappedFile file) {
+    int64_t count = 0, depth = 0;
+    for (const char *at = start_of(file), *end = end_of(file); at < end;
+         at = *at == '"' ? string_end(at, end) : at + 1) {
+        count += depth == ITEM_DEPTH && *at == '{';
+        depth += depth_change(*at);
+    }
+    return count;
+}
+
 json_t *parse_json_outline(Pool *pool, MappedFile file) {
     return parse_part(pool, file, start_of(file), end_of(file), true);
 }

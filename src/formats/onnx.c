@@ -4,7 +4,7 @@
 #include "formats/onnx_tensor.h"
 
 /* Inlining can multiply a small file's ops, so their number is limited as well as their nesting. */
-enum { MAX_NESTING = 64, MAX_OPS = 1 << 20 };
+enum { MAX_NESTING = 64 };
 
 /* What a name means: a tensor (NULL for an optional one that is left out), a function or an attribute. */
 typedef struct {

@@ -7,6 +7,8 @@
 
 typedef struct snug_graph Model;
 
+enum { MAX_OPS = 1 << 20 }; /* in a file */
+
 typedef struct {
     snug_tensor tensor;
     const void *data;              /* of a constant whose value came with the graph; perhaps not aligned */

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "../dice.h"
+#include "backend/solver.h"
 #include "graph/reference.h"
 
 enum { POISON = 0xFF }; /* NaN in every float type */
@@ -155,9 +156,18 @@ Outcome run_trial(const Trial *t, snug_options options) {
     return outcome;
 }
 
+/* Any variant of any solver, but mostly those of convolutions, where the choice is widest. */
+static const char *random_solver(Pool *pool, Dice *dice) {
+    const char *chosen = NULL;
+    for (int i = 0, seen = 0; solvers[i]; i++)
+        for (int variant = 0; variant < solvers[i]->variants; variant++)
+            if ((solvers[i]->prim == PRIM_CONV || one_in(dice, 4)) && one_in(dice, ++seen))
+                chosen = pool_printf(pool, "%s:%d", solvers[i]->name, variant);
+    return chosen;
+}
+
 void run_trials(const Trial *t) {
     static const char *const isas[] = {NULL, "avx2", "baseline"};
-    static const char *const solvers[] = {"implicit_gemm", "winograd", "winograd:1", "reference"};
     Dice dice = seeded_dice(~t->seed);
     snug_options options = {.threads = roll(&dice, 1, 4), .isa = isas[roll(&dice, 0, COUNT(isas) - 1)]};
     Outcome usual = run_trial(t, options);
@@ -168,7 +178,7 @@ void run_trials(const Trial *t) {
     require_same_bits(t, usual, run_trial(t, other).outputs,
                       pool_printf(t->pool, "after --threads %d", options.threads));
 
-    if (one_in(&dice, 2)) options.solver = solvers[roll(&dice, 0, COUNT(solvers) - 1)];
+    if (one_in(&dice, 2)) options.solver = random_solver(t->pool, &dice);
     if (one_in(&dice, 6)) options.planner = other.planner;
     options.arena_limit = SNUG_SMALLEST;
     int64_t least = (int64_t)snug_arena_bytes(run_trial(t, options).program);

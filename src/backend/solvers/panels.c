@@ -106,7 +106,7 @@ static void multiply_runs(const Job *job, Runs runs, int64_t rows, const Epilogu
         gemm.finish.lo = part->is_last ? epilogue->lo : -INFINITY;
         gemm.finish.hi = part->is_last ? epilogue->hi : INFINITY;
         epilogue->kernels->gemm(&gemm);
-        gemm.upcoming = (const char *)gemm.upcoming + gemm.upcoming_bytes;
+        if (gemm.upcoming) gemm.upcoming = (const char *)gemm.upcoming + gemm.upcoming_bytes;
         row += runs.rows;
     } while (next_run(&runs));
 }
