@@ -6,7 +6,10 @@ add_project_arguments('-D_GNU_SOURCE', '-ffp-contract=fast', '-fno-math-errno', 
                       '-Wno-missing-field-initializers', language: 'c')
 
 includes = include_directories('include', 'src')
-dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m')]
+dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m'),
+                cc.find_library('dl')]
+# Only its header: the library is loaded when a solver wants it.
+openblas = dependency('openblas').partial_dependency(compile_args: true, includes: true)
 nanopb = cc.find_library('protobuf-nanopb', has_headers: 'pb_decode.h')
 cc.has_header('uthash.h', required: true)
 cc.has_header('xxhash.h', required: true)
@@ -21,8 +24,9 @@ subdir('src/backend')
 subdir('src/api')
 
 # The tool and the tests also use the library's internals.
-internals = static_library('snug_internals', sources, include_directories: includes, dependencies: [dependencies, nanopb],
-                           link_whole: kernels, gnu_symbol_visibility: 'hidden', pic: true)
+internals = static_library('snug_internals', sources, include_directories: includes,
+                           dependencies: [dependencies, nanopb, openblas], link_whole: kernels,
+                           gnu_symbol_visibility: 'hidden', pic: true)
 snug_internal = declare_dependency(include_directories: includes, dependencies: dependencies, link_with: internals)
 
 # Users get one object, nanopb included, in which only the snug_ symbols are global: no other name can clash with

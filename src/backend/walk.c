@@ -74,6 +74,12 @@ Shape lifted_shape(const Shape *shape) {
     return lifted;
 }
 
+Shape lifted_strides(const int64_t *strides, int rank) {
+    Shape lifted = {.rank = IMAGE_RANK};
+    lift(strides, rank, 0, lifted.dim);
+    return lifted;
+}
+
 void lift_taps(const Taps *taps, int rank, Taps lifted[IMAGE_RANK]) {
     for (int axis = 0; axis < IMAGE_RANK; axis++) {
         int source = axis == CHANNEL ? -1 : source_axis(rank, axis);

@@ -42,4 +42,5 @@ typedef struct {
 void lift_job(const Job *job, ImageJob *lifted);
 Box lifted_box(const Box *box);
 Shape lifted_shape(const Shape *shape);
+Shape lifted_strides(const int64_t *strides, int rank);
 void lift_taps(const Taps *taps, int rank, Taps lifted[IMAGE_RANK]); /* indexed by DEPTH, HEIGHT and WIDTH */

@@ -122,3 +122,58 @@ void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t
     default: KERNEL(copy)(to, from, rows, columns);
     }
 }
+
+INLINE vf32 load_widened(Dtype dtype, const char *p, int64_t stride, int count) {
+    vf32 x = decode(dtype, load_narrow(p, stride, dtype == SNUG_F16 || dtype == SNUG_BF16 ? 2 : 1, count));
+    return is_int8(dtype) ? __builtin_convertvector((vi32)x, vf32) : x;
+}
+
+INLINE void widen_as(Dtype dtype, int size, const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0, stride = from->column_stride; row < rows; row++) {
+        const char *in = (const char *)from->data + row * from->row_stride * size;
+        float *out = (float *)to->data + row * to->row_stride;
+        EACH_VECTOR(at, count, columns,
+                    store_some(out + at, count, load_widened(dtype, in + at * stride * size, stride, count)));
+    }
+}
+
+static void widen_rows(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    switch (from->dtype) {
+    case SNUG_F16: widen_as(SNUG_F16, 2, to, from, rows, columns); break;
+    case SNUG_BF16: widen_as(SNUG_BF16, 2, to, from, rows, columns); break;
+    case SNUG_S8: widen_as(SNUG_S8, 1, to, from, rows, columns); break;
+    default: widen_as(SNUG_U8, 1, to, from, rows, columns);
+    }
+}
+
+/* A matrix that lies the other way is widened along its memory, and then transposed. */
+void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    enum { STRIP = 4 * LANES };
+    if (from->row_stride != 1 || from->column_stride == 1) {
+        widen_rows(to, from, rows, columns);
+        return;
+    }
+    float strip[LANES * STRIP];
+    for (int64_t column = 0; column < columns; column += LANES) {
+        for (int64_t row = 0; row < rows; row += STRIP) {
+            int64_t height = min64(rows - row, STRIP), width = min64(columns - column, LANES);
+            char *corner = (char *)from->data + bytes_of(from->dtype, row + column * from->column_stride);
+            widen_rows(&(Matrix){strip, STRIP, 1}, &(Matrix){corner, from->column_stride, 1, from->dtype}, width,
+                       height);
+            transpose((float *)to->data + row * to->row_stride + column, to->row_stride, strip, STRIP, height, width);
+        }
+    }
+}
+
+/* Rows that overlap are taken in turns, since a load would wait for the store just before it. */
+void KERNEL(accumulate)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    int64_t turns = ceil_div(round_up(columns, LANES), max64(to->row_stride, 1));
+    for (int64_t turn = 0; turn < turns; turn++) {
+        float *out = (float *)to->data + turn * to->row_stride;
+        const float *in = (const float *)from->data + turn * from->row_stride;
+        for (int64_t row = turn; row < rows;
+             row += turns, out += turns * to->row_stride, in += turns * from->row_stride)
+            EACH_VECTOR(at, count, columns,
+                        store_some(out + at, count, load_some(out + at, count) + load_some(in + at, count)));
+    }
+}

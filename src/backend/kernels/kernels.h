@@ -28,6 +28,26 @@ typedef struct {
     int64_t upcoming_bytes;
 } Gemm;
 
+/* A grouped convolution's Gemm, with `rows`. It has `columns` results for each `depth` inputs, and a vector takes
+ * `groups` of those; n counts all the results, and b is [vector][b_step], starting with [tap][depth][lane]. */
+typedef struct {
+    Gemm gemm;
+    int64_t columns, groups;
+} GroupGemm;
+
+/* c[i][j] = row_terms[i] + b[0][j] + sum over k of a[i][k] * byte k % 4 of b[1 + k / 4][j], those bytes being signed
+ * and the sums wrapping. `n` and b's rows are as in a Gemm. */
+typedef struct {
+    int64_t m, n, quads;
+    const uint8_t *a;
+    int64_t a_row;
+    const uint32_t *b;
+    int64_t b_step;
+    const uint32_t *row_terms; /* or NULL */
+    uint32_t *c;
+    int64_t c_row;
+} ByteGemm;
+
 /* A line of pixels whose channels are dense, each computed from a window of `n_rows` input rows. If the window and
  * its strides are square there may be a second line, whose rows start `stride` later. */
 typedef struct {
@@ -64,6 +84,15 @@ typedef struct {
     uint32_t (*transform_output)(const float *from, int64_t point_stride, int64_t channels, const Patch *y,
                                  const Finish *finish);
 } WinogradForm;
+
+/* For a weight gradient: its taps are the outputs, and a tile of dy, which starts at its corner, is the filter. */
+typedef struct {
+    WinogradAxis axis[2];
+    void (*transform_input)(const Patch *x, int64_t channels, float *to, int64_t point_stride);
+    void (*transform_gradient)(const Patch *dy, int64_t channels, float *to, int64_t point_stride);
+    uint32_t (*transform_output)(const float *from, int64_t point_stride, int64_t channels, const Patch *dw,
+                                 const Finish *finish);
+} GradientForm;
 
 typedef struct {
     void *data;
@@ -105,12 +134,23 @@ typedef struct {
     void (*depthwise)(const WindowRow *row);
     void (*pool)(const WindowRow *row, Opcode op); /* OP_ADD or OP_MAX; no weights and no finish */
     const WinogradForm *winograd_forms;            /* ends with an empty one */
+    const GradientForm *gradient_forms;
+    void (*byte_gemm)(const ByteGemm *gemm);
+    void (*group_gemm)(const GroupGemm *gemm);
+    /* Rows of c are `terms` of the [tap][depth], from `first` on, summed over m pixels; b is dy, as [pixel][b_step]. Of
+     * the finish, it only adds c's old value if there is an addend. */
+    void (*group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);
 
     /* `matrices` has one for each that the slots name. `registers` is aligned. */
     void (*map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                 void *registers);
     /* Moves 32-bit elements, transposing in registers if the strides call for it. `from` may have any alignment. */
     void (*copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+    /* These three write dense rows. */
+    void (*accumulate)(const Matrix *to, const Matrix *from, int64_t rows,
+                       int64_t columns);                                                /* rows of `to` may overlap */
+    void (*widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns); /* f16, bf16, s8 or u8 to f32 */
+    void (*copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns); /* adds 128 to s8 */
 
     /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN. One of x's strides is 1. */
     void (*fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);

@@ -1,6 +1,8 @@
 kernel_sources = files(
+  'bytes.c',
   'copy.c',
   'gemm.c',
+  'groups.c',
   'map.c',
   'rows.c',
   'table.c',

@@ -141,12 +141,19 @@ INLINE const float *moved(const float *p, int64_t offset) { return p ? p + offse
 
 extern const int KERNEL(tile_rows)[PANEL_VECTORS + 1];
 extern const WinogradForm KERNEL(winograd_forms)[];
+extern const GradientForm KERNEL(gradient_forms)[];
 void KERNEL(gemm)(const Gemm *gemm);
+void KERNEL(byte_gemm)(const ByteGemm *gemm);
+void KERNEL(group_gemm)(const GroupGemm *gemm);
+void KERNEL(group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);
 void KERNEL(depthwise)(const WindowRow *row);
 void KERNEL(pool)(const WindowRow *row, Opcode op);
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *registers);
 void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+void KERNEL(accumulate)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+void KERNEL(copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing);
 void KERNEL(fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
 void KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm);

@@ -3,11 +3,12 @@
  * coefficients of P, (x^2 +- a x) Q and x P. The loops over points are constant, so the compiler works those out. */
 #include "backend/kernels/simd.h"
 
-enum { MAX_POINTS = 8, MAX_PAIRS = 3 };
+enum { MAX_POINTS = 12, MAX_PAIRS = 5 };
 
 /* Chosen for low error, among numbers whose products are exact. */
 INLINE float pair_point(int points, int pair) {
-    static const float table[MAX_PAIRS + 1][MAX_PAIRS] = {{0}, {1}, {0.625f, 1.5f}, {0.5f, 1, 2}};
+    static const float table[MAX_PAIRS + 1][MAX_PAIRS] = {
+        {0}, {1}, {0.625f, 1.5f}, {0.5f, 1, 2}, {0.4375f, 0.8125f, 1.25f, 2.5f}, {0.375f, 0.6875f, 1, 1.5f, 2.75f}};
     return table[points / 2 - 1][pair];
 }
 
@@ -183,20 +184,69 @@ INLINE uint32_t transform_output(WinogradAxis down, WinogradAxis across, const f
 }
 
 /* Points and outputs down, then across. */
-#define EACH_FORM(X) X(6, 4, 6, 4) X(4, 2, 4, 2) X(8, 6, 8, 6)
+#define EACH_FORM(X) \
+    X(6, 4, 6, 4) X(4, 2, 4, 2) X(8, 6, 8, 6) X(8, 4, 8, 4) X(1, 1, 6, 4) X(1, 1, 10, 4) X(10, 4, 1, 1) X(1, 1, 12, 6)
 
-#define DEFINE_FORM(p, o, q, r)                                                                                       \
+#define DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                           \
     static void input_##p##o##q##r(const Patch *x, int64_t channels, float *to, int64_t point_stride) {               \
         transform_input((WinogradAxis){p, o}, (WinogradAxis){q, r}, x, channels, to, point_stride);                   \
-    }                                                                                                                 \
-    static void weights_##p##o##q##r(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride) { \
-        transform_weights((WinogradAxis){p, o}, (WinogradAxis){q, r}, w, depth, width, to, point_stride);             \
     }                                                                                                                 \
     static uint32_t output_##p##o##q##r(const float *from, int64_t point_stride, int64_t channels, const Patch *y,    \
                                         const Finish *finish) {                                                       \
         return transform_output((WinogradAxis){p, o}, (WinogradAxis){q, r}, from, point_stride, channels, y, finish); \
     }
+#define DEFINE_FORM(p, o, q, r)                                                                                       \
+    DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                               \
+    static void weights_##p##o##q##r(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride) { \
+        transform_weights((WinogradAxis){p, o}, (WinogradAxis){q, r}, w, depth, width, to, point_stride);             \
+    }
 #define LIST_FORM(p, o, q, r) {{{p, o}, {q, r}}, input_##p##o##q##r, weights_##p##o##q##r, output_##p##o##q##r},
 
 EACH_FORM(DEFINE_FORM)
 const WinogradForm KERNEL(winograd_forms)[] = {EACH_FORM(LIST_FORM){{{0}}}};
+
+/* ---- Weight gradients ---- */
+
+INLINE void transform_gradient_vector(WinogradAxis down, WinogradAxis across, const float *dy, const Patch *patch,
+                                      bool whole, int count, float *to, int64_t point_stride) {
+    vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], u[MAX_POINTS];
+    int64_t pixel_stride = patch->pixel_stride, row_stride = patch->row_stride;
+    UNROLL for (int i = 0; i < down.points - down.outputs + 1; i++) {
+        const float *pixel = dy;
+        UNROLL for (int j = 0; j < across.points - across.outputs + 1; j++) {
+            line[j] = whole || (i < patch->hi[0] && j < patch->hi[1]) ? load_some(pixel, count) : splat(0);
+            ADVANCE(pixel, pixel_stride);
+        }
+        ADVANCE(dy, row_stride);
+        transform_weight_line(across, line, u);
+        UNROLL for (int j = 0; j < across.points; j++) half[j][i] = u[j];
+    }
+    UNROLL for (int j = 0; j < across.points; j++) {
+        transform_weight_line(down, half[j], u);
+        store_points(u, down.points, &to, point_stride);
+    }
+}
+
+INLINE void transform_gradient(WinogradAxis down, WinogradAxis across, const Patch *dy, int64_t channels, float *to,
+                               int64_t point_stride) {
+    int64_t at = 0;
+    if (dy->hi[0] + down.outputs > down.points && dy->hi[1] + across.outputs > across.points)
+        for (; at + LANES <= channels; at += LANES)
+            transform_gradient_vector(down, across, dy->first + at, dy, true, LANES, to + at, point_stride);
+    EACH_VECTOR(
+        i, count, channels - at,
+        transform_gradient_vector(down, across, dy->first + at + i, dy, false, count, to + at + i, point_stride));
+}
+
+#define EACH_GRADIENT_FORM(X) X(6, 3, 6, 3) X(1, 1, 6, 3) X(1, 1, 10, 7) X(10, 7, 1, 1)
+
+#define DEFINE_GRADIENT_FORM(p, o, q, r)                                                                    \
+    DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                     \
+    static void gradient_##p##o##q##r(const Patch *dy, int64_t channels, float *to, int64_t point_stride) { \
+        transform_gradient((WinogradAxis){p, o}, (WinogradAxis){q, r}, dy, channels, to, point_stride);     \
+    }
+#define LIST_GRADIENT_FORM(p, o, q, r) \
+    {{{p, o}, {q, r}}, input_##p##o##q##r, gradient_##p##o##q##r, output_##p##o##q##r},
+
+EACH_GRADIENT_FORM(DEFINE_GRADIENT_FORM)
+const GradientForm KERNEL(gradient_forms)[] = {EACH_GRADIENT_FORM(LIST_GRADIENT_FORM)};

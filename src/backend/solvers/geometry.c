@@ -56,27 +56,100 @@ static void find_backward_classes(const Problem *problem, const Taps *forward, G
     g->panels.tap_order = order;
 }
 
-const char *find_geometry(const Problem *problem, Geometry *g) {
+Geometry geometry_of(const Problem *problem) {
     const Node *node = problem->node;
     const Conv *conv = &node->conv;
-    if (core_dtype(node) != SNUG_F32) return "is not in f32";
-    if (conv->direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
     bool forward = conv->direction == CONV_FORWARD;
     int last = node->shape.rank - 1;
     PixelClass whole = {0};
     lift_taps(conv->taps, node->shape.rank, whole.taps);
     whole.n_taps = whole.taps[DEPTH].size * whole.taps[HEIGHT].size * whole.taps[WIDTH].size;
-    *g = (Geometry){
+    Geometry g = {
         .input = lifted_shape(&node->in[0]->shape),
         .spacing = {1, 1, 1, 1, 1},
         .n_classes = 1,
         .panels = {problem->cpu->kernels, .groups = conv->groups, .taps = whole.n_taps,
                    .depth = last_extent(node->in[0]) / conv->groups, .columns = last_extent(node) / conv->groups,
                    .depth_axis = forward ? last - 1 : last, .column_axis = forward ? last : last - 1},
+        .zeros = NEW(problem->pool, float, last_extent(node->in[0])),
     };
     if (forward)
-        g->classes = pool_copy(problem->pool, &whole, 1, sizeof whole);
+        g.classes = pool_copy(problem->pool, &whole, 1, sizeof whole);
     else
-        find_backward_classes(problem, whole.taps, g);
+        find_backward_classes(problem, whole.taps, &g);
+    return g;
+}
+
+const char *find_geometry(const Problem *problem, Geometry *g) {
+    if (core_dtype(problem->node) != SNUG_F32) return "is not in f32";
+    if (problem->node->conv.direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
+    *g = geometry_of(problem);
     return NULL;
+}
+
+/* Makes the job's box, result and epilogue operands count the pixels of one class. */
+static void select_class(const Geometry *g, const PixelClass *class, ImageJob *lifted) {
+    for (int axis = DEPTH; axis <= WIDTH && g->is_strided_backward; axis++) {
+        int64_t first = class->first[axis], spacing = g->spacing[axis];
+        Span *span = &lifted->box.axis[axis];
+        *span = (Span){ceil_div(span->lo - first, spacing), ceil_div(span->hi - first, spacing)};
+        for (int i = lifted->job.node->n_core; i <= lifted->job.node->n_in; i++) {
+            lifted->tensors[i].offset += first * lifted->strides[i][axis];
+            lifted->strides[i][axis] *= span->hi > 1 ? spacing : 1;
+        }
+    }
+}
+
+bool fill_classes(const Geometry *g, const Job *job, void (*fill)(const Job *job, const PixelClass *class)) {
+    for (const PixelClass *class = g->classes; class < g->classes + g->n_classes; class ++) {
+        ImageJob lifted;
+        lift_job(job, &lifted);
+        select_class(g, class, &lifted);
+        if (box_volume(&lifted.box)) fill(&lifted.job, class);
+    }
+    return true;
+}
+
+Windows windows_of(const Problem *problem) {
+    Shape input = lifted_shape(&problem->node->in[0]->shape);
+    Windows windows = {problem->cpu->kernels, .input = whole_box(&input)};
+    lift_taps(problem->node->conv.taps, problem->node->shape.rank, windows.taps);
+    return windows;
+}
+
+Windows class_windows(const Geometry *g, const PixelClass *class) {
+    Windows windows = {g->panels.kernels, .input = whole_box(&g->input)};
+    memcpy(windows.taps, class->taps, sizeof windows.taps);
+    return windows;
+}
+
+/* Points one tap of a line of pixels at its input. `line` is column 0 of the input row, whose `width` is 0 if it is
+ * padding. */
+static void point_line(const float *line, int64_t width, const float *zeros, int64_t pixel_stride, int64_t column,
+                       int64_t stride, int64_t count, const float **rows) {
+    for (int64_t i = 0; i < count; i++, column += stride)
+        rows[i] = is_inside(column, width) ? line + column * pixel_stride : zeros;
+}
+
+void point_block(const Windows *windows, const Tensor *x, const float *zeros, const Box *block, const float **rows) {
+    const Taps *taps = windows->taps;
+    const Span *input = windows->input.axis;
+    int64_t count = length(block->axis[WIDTH]), pitch = rows_of(block);
+    Shape at = box_start(block);
+    at.rank = WIDTH;
+    do {
+        const float **tap = rows;
+        for (int64_t i = 0; i < taps[DEPTH].size; i++) {
+            for (int64_t j = 0; j < taps[HEIGHT].size; j++) {
+                int64_t d = tap_position(taps[DEPTH], at.dim[DEPTH], i),
+                        h = tap_position(taps[HEIGHT], at.dim[HEIGHT], j);
+                bool exists = is_inside(d, input[DEPTH].hi) && is_inside(h, input[HEIGHT].hi);
+                const float *line = exists ? pixel_at(x, at.dim[BATCH], d, h, 0) : NULL;
+                for (int64_t k = 0; k < taps[WIDTH].size; k++, tap += pitch)
+                    point_line(line, exists ? input[WIDTH].hi : 0, zeros, x->strides[WIDTH],
+                               tap_position(taps[WIDTH], at.dim[WIDTH], k), taps[WIDTH].stride, count, tap);
+            }
+        }
+        rows += count;
+    } while (next_index(block, &at));
 }

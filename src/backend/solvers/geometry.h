@@ -21,11 +21,30 @@ typedef struct {
     bool is_strided_backward;
     const PixelClass *classes;
     int64_t n_classes;
-    Panels panels; /* without a width */
+    Panels panels;      /* without a width */
+    const float *zeros; /* a pixel of padding */
 } Geometry;
+
+Geometry geometry_of(const Problem *problem); /* of any type */
 
 /* Returns why the node has no such geometry in f32, or NULL. */
 const char *find_geometry(const Problem *problem, Geometry *geometry);
+
+/* Calls `fill` for each class that has pixels in the job's box, with a lifted job that counts only those pixels. */
+bool fill_classes(const Geometry *geometry, const Job *job, void (*fill)(const Job *job, const PixelClass *class));
+
+/* How the taps of result pixels lie on an input. */
+typedef struct {
+    const Kernels *kernels;
+    Taps taps[IMAGE_RANK];
+    Box input; /* the pixels that are not padding */
+} Windows;
+
+Windows windows_of(const Problem *problem); /* the forward convolution's, on the first operand */
+Windows class_windows(const Geometry *geometry, const PixelClass *class);
+
+/* Sets rows[tap][pixel of the block] to channel 0 of the pixel of x that it reads, or to `zeros`. */
+void point_block(const Windows *windows, const Tensor *x, const float *zeros, const Box *block, const float **rows);
 
 static inline int64_t tap_position(Taps taps, int64_t output, int64_t tap) {
     return output * taps.stride + tap * taps.dilation - taps.pad;

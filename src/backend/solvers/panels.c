@@ -13,11 +13,10 @@ int64_t panel_width(const Kernels *kernels, int64_t columns) {
     return ceil_div(vectors, ceil_div(vectors, most)) * kernels->lanes;
 }
 
-static int64_t panels_per_group(const Panels *p) { return ceil_div(p->columns, p->width); }
-
 int64_t panel_grain(const Panels *p) { return p->groups > 1 && p->columns % p->width ? p->columns : p->width; }
 
-static int64_t tap_offset(const Node *source, const Tensor *from, int64_t tap) {
+int64_t tap_offset(const Panels *p, const Node *source, const Tensor *from, int64_t tap) {
+    if (p->tap_order) tap = p->tap_order[tap];
     int64_t offset = 0;
     for (int axis = source->shape.rank - 3; axis >= 0; tap /= source->shape.dim[axis--])
         offset += tap % source->shape.dim[axis] * from->strides[axis];
@@ -35,8 +34,7 @@ void pack_panel(const Panels *p, const Node *source, const Tensor *from, int64_t
     int64_t part = p->taps > 1 ? p->kernels->lanes : p->depth;
     for (int64_t k = 0; k < p->depth; k += part) {
         for (int64_t tap = 0; tap < p->taps; tap++) {
-            int64_t offset = start + tap_offset(source, from, p->tap_order ? p->tap_order[tap] : tap) +
-                             k * from->strides[p->depth_axis];
+            int64_t offset = start + tap_offset(p, source, from, tap) + k * from->strides[p->depth_axis];
             p->kernels->copy(
                 &(Matrix){to + (tap / run * run * p->depth + tap % run + k * run) * p->width, run * p->width, 1},
                 &(Matrix){floats_at(from, offset), from->strides[p->depth_axis], from->strides[p->column_axis]},
@@ -63,6 +61,12 @@ void offer_pack(Panels *p, int64_t width, Proposal *proposal) {
     proposal->packed = SHAPE(p->groups * panels_per_group(p), p->size);
     proposal->packed_channels = panel_grain(p) <= width ? panel_grain(p) : 0;
     proposal->pack = (Offer){"pack", .grain = SHAPE(1, p->size), .cost = pack_cost, .run = run_pack, .state = p};
+}
+
+void replace_pack(Panels *p, int64_t size, bool (*run)(const Job *job), const void *state, Proposal *proposal) {
+    proposal->packed.dim[1] = proposal->pack.grain.dim[1] = p->size = size;
+    proposal->pack.run = run;
+    proposal->pack.state = state;
 }
 
 /* Small weights stay in cache whatever the block, and a small block keeps the rows there too. Large ones are read once

@@ -18,6 +18,14 @@ int64_t panel_width(const Kernels *kernels, int64_t columns);
 /* Sets the width and asks for the pack. `panels` must last. */
 void offer_pack(Panels *panels, int64_t width, Proposal *proposal);
 
+/* After offer_pack: the solver packs panels of `size` floats itself. */
+void replace_pack(Panels *panels, int64_t size, bool (*run)(const Job *job), const void *state, Proposal *proposal);
+
+static inline int64_t panels_per_group(const Panels *p) { return ceil_div(p->columns, p->width); }
+
+/* Where the source has a tap of the panels: its axes before the last two count taps. */
+int64_t tap_offset(const Panels *panels, const Node *source, const Tensor *from, int64_t tap);
+
 /* The columns at which a box may start. */
 int64_t panel_grain(const Panels *panels);
 

@@ -10,7 +10,7 @@
 
 #include "backend/solvers/geometry.h"
 
-enum { FORMS = 3 };
+enum { FORMS = 8 };
 
 typedef struct {
     Epilogue epilogue;

@@ -20,3 +20,12 @@ INLINE bool all_finite(vf32 x) { return _mm512_cmp_ps_mask(x * 0, x * 0, _CMP_UN
 #define HAS_SCALE_AND_MAX
 INLINE vf32 vscale(vf32 x, vf32 exponent) { return _mm512_scalef_ps(x, exponent); }
 INLINE vf32 vmax(vf32 a, vf32 b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
+
+/* On integers. The instruction for bytes is not in every processor, so it is kept from the compiler. */
+INLINE vf32 multiply_pairs(vf32 a, vf32 b) { return (vf32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+
+#define HAS_BYTE_PRODUCTS __builtin_cpu_supports("avx512vnni")
+INLINE vf32 add_byte_products(vf32 sum, vf32 a, vf32 b) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}

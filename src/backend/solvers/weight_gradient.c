@@ -1,0 +1,186 @@
+#include "backend/solvers/weight_gradient.h"
+
+/* Slabs start at multiples of this along a line or a column, where Winograd's tiles do. */
+enum { SLAB_GRAIN = 4 };
+
+static int64_t slab_grain(int axis) { return axis >= HEIGHT ? SLAB_GRAIN : 1; }
+
+static Box slab_pixels(const WeightGradient *s, int64_t slab) {
+    Box pixels = whole_box(&s->pixels);
+    int64_t extent = s->pixels.dim[s->slab_axis], grain = slab_grain(s->slab_axis), grains = ceil_div(extent, grain);
+    pixels.axis[s->slab_axis] =
+        (Span){grains * slab / s->slabs * grain, min64(grains * (slab + 1) / s->slabs * grain, extent)};
+    return pixels;
+}
+
+/* As many as take little memory, have enough to sum, and cut some axis about evenly. */
+static void choose_slabs(WeightGradient *s) {
+    enum { MOST_SLABS = 16, MOST_FLOATS = 1 << 18, FEWEST_PIXELS = 256, EVEN_ENOUGH = 8 };
+    int64_t pixels = volume(&s->pixels) / s->pixels.dim[CHANNEL];
+    for (s->slabs = s->is_integer ? 1 : MOST_SLABS; s->slabs > 1; s->slabs /= 2) {
+        if (s->slabs * volume(&s->filter) > MOST_FLOATS || s->slabs * FEWEST_PIXELS > pixels) continue;
+        for (s->slab_axis = BATCH; s->slab_axis <= WIDTH; s->slab_axis++) {
+            int64_t grains = ceil_div(s->pixels.dim[s->slab_axis], slab_grain(s->slab_axis));
+            if (grains % s->slabs == 0 || grains >= EVEN_ENOUGH * s->slabs) return;
+        }
+    }
+    s->slab_axis = BATCH;
+}
+
+/* The last axes of a box, a shape or strides, as those of a lifted filter. */
+static Box filter_box(const Box *box) {
+    Box filter = {.rank = IMAGE_RANK};
+    for (int axis = 0, own = box->rank - IMAGE_RANK; axis < IMAGE_RANK; axis++, own++)
+        filter.axis[axis] = own < 0 ? (Span){0, 1} : box->axis[own];
+    return filter;
+}
+
+static Shape last_axes(const int64_t *numbers, int rank, int wanted, int64_t filler) {
+    Shape last = {wanted};
+    for (int axis = 0, own = rank - wanted; axis < wanted; axis++, own++)
+        last.dim[axis] = own < 0 ? filler : numbers[own];
+    return last;
+}
+
+static void sum_slab(const WeightGradient *s, const Job *job, int64_t slab, int64_t offset) {
+    int rank = job->node->in[0]->shape.rank;
+    Shape x = lifted_strides(job->in[0].strides, rank), dy = lifted_strides(job->in[1].strides, rank);
+    Shape dw = last_axes(job->out->strides, job->box->rank, IMAGE_RANK, 0);
+    Summation part = {job->in[0],           job->in[1],           *job->out,
+                      filter_box(job->box), slab_pixels(s, slab), .scratch = job->scratch};
+    part.x.strides = x.dim;
+    part.dy.strides = dy.dim;
+    part.dw.strides = dw.dim;
+    part.dw.offset += offset;
+    Span all = columns_of(job->box), *columns = &part.filter.axis[FILTER_OUT];
+    for (; columns->lo < all.hi; columns->lo = columns->hi) {
+        int64_t group = columns->lo / s->group_columns;
+        columns->hi = s->method.spans_groups ? all.hi : min64((group + 1) * s->group_columns, all.hi);
+        part.first_channel = group * s->filter.dim[FILTER_IN];
+        s->method.sum(s, &part);
+    }
+}
+
+static Cost slab_cost(const WeightGradient *s, const Box *box, Span slabs) {
+    Box filter = filter_box(box);
+    int64_t columns = length(columns_of(box)),
+            at_once = s->method.spans_groups ? columns : min64(columns, s->group_columns);
+    filter.axis[FILTER_OUT] = (Span){0, at_once};
+    Cost total = {0};
+    for (int64_t slab = slabs.lo; slab < slabs.hi; slab++) {
+        Box pixels = slab_pixels(s, slab);
+        Cost cost = s->method.cost(s, &filter, &pixels);
+        total = (Cost){total.seconds + cost.seconds * (double)columns / (double)at_once,
+                       max64(total.scratch, cost.scratch)};
+    }
+    return total;
+}
+
+/* ---- The step that fills the slabs, which is [slab] followed by the lifted filter ---- */
+
+static bool run_slabs(const Job *job) {
+    for (int64_t slab = job->box->axis[0].lo; slab < job->box->axis[0].hi; slab++)
+        sum_slab(state_of(job->node), job, slab, slab * job->out->strides[0]);
+    return true;
+}
+
+static Cost slabs_cost(const Node *node, const Box *box) { return slab_cost(state_of(node), box, box->axis[0]); }
+
+/* ---- The convolution's own step ---- */
+
+static void add_slabs(const WeightGradient *s, const Job *job) {
+    Tensor slabs = job->in[0];
+    slabs.strides += 1 + IMAGE_RANK - job->box->rank;
+    Box rest = *job->box;
+    int64_t columns = take_line(&rest, rest.rank - 1, (Tensor[]){slabs, *job->out}, 2);
+    Shape at = box_start(&rest);
+    do {
+        Matrix terms = {floats_at(&slabs, offset_at(&slabs, &at)), job->in[0].strides[0], 1};
+        s->windows.kernels->fold(OP_ADD, &terms, s->slabs, columns, floats_at(job->out, offset_at(job->out, &at)));
+    } while (next_index(&rest, &at));
+}
+
+static bool run(const Job *job) {
+    const WeightGradient *s = state_of(job->node);
+    if (s->slabs > 1)
+        add_slabs(s, job);
+    else
+        sum_slab(s, job, 0, 0);
+    run_tail(&s->epilogue, job, job->box, job->scratch);
+    return true;
+}
+
+static Cost cost(const Node *node, const Box *box) {
+    const WeightGradient *s = state_of(node);
+    Workspace workspace = {0};
+    take_registers(&s->epilogue, &workspace);
+    Cost sums = s->slabs > 1 ? (Cost){2 * CYCLE * (double)(s->slabs * box_volume(box)) / s->windows.kernels->lanes}
+                             : slab_cost(s, box, (Span){0, 1});
+    return (Cost){sums.seconds + tail_seconds(&s->epilogue, box), max64(sums.scratch, workspace.bytes)};
+}
+
+const char *describe_gradient(const Problem *problem, WeightGradient *s) {
+    const Node *node = problem->node, *x = node->in[0], *dy = node->in[1];
+    if (node->conv.direction != CONV_BACKWARD_WEIGHTS) return "is not a weight gradient";
+    bool is_integer = core_dtype(node) == SNUG_S32 && is_int8(x->dtype) && is_int8(dy->dtype);
+    if (!is_integer && core_dtype(node) != SNUG_F32) return "is neither in f32 nor in int8";
+    *s = (WeightGradient){windows_of(problem),
+                          last_axes(node->shape.dim, node->shape.rank, IMAGE_RANK, 1),
+                          lifted_shape(&dy->shape),
+                          last_extent(node) / node->conv.groups,
+                          needs_staging(x),
+                          needs_staging(dy),
+                          is_integer,
+                          problem->cpu->kernels->gemm};
+    s->width = panel_width(problem->cpu->kernels, s->group_columns);
+    choose_slabs(s);
+    return NULL;
+}
+
+const char *offer_gradient(const Problem *problem, WeightGradient *s, Proposal *proposal) {
+    Shape grain = s->method.grain;
+    if (problem->node->conv.groups > 1 && !s->method.spans_groups && s->group_columns % grain.dim[FILTER_OUT])
+        grain.dim[FILTER_OUT] = s->group_columns;
+    if (s->slabs > 1) {
+        proposal->pack_sums = true;
+        proposal->packed = last_axes(s->filter.dim, IMAGE_RANK, IMAGE_RANK + 1, s->slabs);
+        proposal->pack = (Offer){"slabs", .grain = last_axes(grain.dim, IMAGE_RANK, IMAGE_RANK + 1, 1),
+                                 .cost = slabs_cost, .run = run_slabs, .state = s};
+        grain = SHAPE(1, 1, 1, 1, s->windows.kernels->lanes);
+    }
+    set_offer(proposal, last_axes(grain.dim, IMAGE_RANK, problem->node->shape.rank, 1), cost, run, s);
+    return plan_epilogue(problem, false, &s->epilogue);
+}
+
+/* ---- Prefetching ---- */
+
+/* A box is worth fetching as one range if most of that range is in it. */
+static int64_t dense_range(const Tensor *t, const Box *box, const char **first) {
+    Shape start = box_start(box), extents = start, strides = shape_from(IMAGE_RANK, t->strides);
+    for (int axis = 0; axis < IMAGE_RANK; axis++) extents.dim[axis] = length(box->axis[axis]);
+    int64_t span = span_of(&extents, &strides);
+    *first = (const char *)t->data + bytes_of(t->dtype, offset_at(t, &start));
+    return span <= 2 * box_volume(box) ? bytes_of(t->dtype, span) : 0;
+}
+
+Lookahead look_ahead(const WeightGradient *s, const Summation *summation, const Box *next, int64_t gemms) {
+    Lookahead lookahead = {0};
+    if (!next) return lookahead;
+    Span in = summation->filter.axis[FILTER_IN];
+    Box read = read_box(&s->windows, next, (Span){summation->first_channel + in.lo, summation->first_channel + in.hi}),
+        pixels = *next;
+    pixels.axis[CHANNEL] = summation->filter.axis[FILTER_OUT];
+    lookahead.bytes[0] = dense_range(&summation->dy, &pixels, &lookahead.at[0]);
+    lookahead.bytes[1] = dense_range(&summation->x, &read, &lookahead.at[1]);
+    lookahead.share = ceil_div(lookahead.bytes[0] + lookahead.bytes[1], max64(gemms - 1, 1));
+    return lookahead;
+}
+
+void fetch_share(Lookahead *lookahead, Gemm *gemm) {
+    int which = !lookahead->bytes[0];
+    gemm->upcoming = lookahead->at[which];
+    gemm->upcoming_bytes = min64(lookahead->share, lookahead->bytes[which]);
+    if (!gemm->upcoming_bytes) return;
+    lookahead->at[which] += gemm->upcoming_bytes;
+    lookahead->bytes[which] -= gemm->upcoming_bytes;
+}

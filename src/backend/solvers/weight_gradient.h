@@ -1,0 +1,61 @@
+/* What the solvers of a weight gradient share. The result is small and each element sums over every pixel, so a small
+ * one is split along that sum ("split-K"): each slab of pixels gets a gradient of its own, and the slabs are added in
+ * order. Their number follows from the shapes alone, so the bits do not depend on the threads. */
+#pragma once
+
+#include "backend/solvers/unfold.h"
+
+/* One call of a method: dw's `filter`, within one group, is to be the sum over `pixels` of dy. All is lifted. */
+typedef struct {
+    Tensor x, dy, dw;
+    Box filter, pixels;
+    int64_t first_channel; /* of the group, in x */
+    void *scratch;
+} Summation;
+
+typedef struct WeightGradient WeightGradient;
+
+typedef struct {
+    void (*sum)(const WeightGradient *s, const Summation *summation);
+    Cost (*cost)(const WeightGradient *s, const Box *filter, const Box *pixels);
+    Shape grain;       /* of the lifted filter */
+    bool spans_groups; /* a summation may have the columns of many groups */
+    const void *state;
+} GradientMethod;
+
+struct WeightGradient {
+    Windows windows;
+    Shape filter, pixels; /* of dw and of dy */
+    int64_t group_columns;
+    bool stages_x, stages_dy, is_integer;
+    void (*multiply)(const Gemm *gemm); /* for the implicit GEMM, with panels of `width` */
+    int64_t width;
+    GradientMethod method;
+    int slab_axis;
+    int64_t slabs;
+    Epilogue epilogue;
+};
+
+/* Returns why no method takes the node, or NULL. */
+const char *describe_gradient(const Problem *problem, WeightGradient *s);
+
+/* Makes the offer, once `method` is set. `s` must last. */
+const char *offer_gradient(const Problem *problem, WeightGradient *s, Proposal *proposal);
+
+/* The implicit GEMM, which takes any filter box; Winograd falls back on it. */
+void sum_directly(const WeightGradient *s, const Summation *summation);
+Cost direct_cost(const WeightGradient *s, const Box *filter, const Box *pixels);
+
+/* Offers it with another multiplier, if not NULL, whose calls then have the same shapes whatever the box. */
+const char *propose_gradient_by(void (*multiply)(const Gemm *gemm), int64_t width, const Problem *problem,
+                                Proposal *proposal);
+
+/* The next block's operands, which the GEMMs of this one fetch between them. */
+typedef struct {
+    const char *at[2];
+    int64_t bytes[2], share;
+} Lookahead;
+
+/* `next` is a box of dy's pixels, or NULL. */
+Lookahead look_ahead(const WeightGradient *s, const Summation *summation, const Box *next, int64_t gemms);
+void fetch_share(Lookahead *lookahead, Gemm *gemm);
