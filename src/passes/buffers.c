@@ -71,24 +71,28 @@ static bool is_plain_port(const Storage *s) {
     return s->bytes && s->bytes == node_bytes(s->root) && !s->root->constant;
 }
 
-/* Of the inputs that could serve, an output takes the one that is read last. */
+/* Of the inputs that could serve, an output takes the one that is read last. It tries only so many, to stay linear. */
 void report_pairs(Draft *d, const Course *courses, int count) {
+    enum { MOST_TRIED = 256 };
     const Graph *g = d->planner->graph;
-    const Storage **inputs = NEW(d->pool, const Storage *, g->n_inputs);
+    const Storage **unpaired = NULL;
+    int n_unpaired = 0;
     EACH_NODE (node, g)
         if (node->prim == PRIM_INPUT && is_plain_port(storage_of(d->planner, node)))
-            inputs[node->port] = storage_of(d->planner, node);
+            APPEND(d->pool, unpaired, n_unpaired, storage_of(d->planner, node));
     for (int port = 0; port < g->n_outputs && count; port++) {
-        const Storage *output = storage_of(d->planner, g->outputs[port].value), *best = NULL;
-        int buffer = d->buffer_of[output->root->id];
-        for (int i = 0; i < g->n_inputs && is_plain_port(output); i++) {
-            const Storage *x = inputs[i];
-            if (x && x->bytes == output->bytes && dtypes[x->root->dtype].bits == dtypes[output->root->dtype].bits &&
-                (!best || x->last > best->last) && may_share(d, &courses[d->plan->buffers[buffer].first], x, buffer))
-                best = x;
+        const Storage *output = storage_of(d->planner, g->outputs[port].value);
+        int buffer = d->buffer_of[output->root->id], best = -1;
+        for (int i = 0; i < min64(n_unpaired, MOST_TRIED) && is_plain_port(output); i++) {
+            const Storage *x = unpaired[i];
+            if (x->bytes == output->bytes && dtypes[x->root->dtype].bits == dtypes[output->root->dtype].bits &&
+                (best < 0 || x->last > unpaired[best]->last) &&
+                may_share(d, &courses[d->plan->buffers[buffer].first], x, buffer))
+                best = i;
         }
-        if (!best) continue;
-        APPEND(d->pool, d->plan->pairs, d->plan->n_pairs, (snug_inplace_pair){best->port, port});
-        inputs[best->port] = NULL;
+        if (best < 0) continue;
+        APPEND(d->pool, d->plan->pairs, d->plan->n_pairs, (snug_inplace_pair){unpaired[best]->port, port});
+        unpaired[best] = unpaired[0];
+        unpaired++, n_unpaired--;
     }
 }

@@ -275,7 +275,8 @@ static bool is_worth_trying(const Planner *p, const Node *last, Banding banding)
 }
 
 static void add_chains(Search *search, int end) {
-    enum { TOO_SMALL = 8 << 10 }; /* such tensors are no burden on arena or cache */
+    enum { TOO_SMALL = 8 << 10 };  /* such tensors are no burden on arena or cache */
+    enum { MOST_BANDS = 1 << 18 }; /* each is a task in the plan */
     const Sequence *main = &search->planner->main;
     for (int i = 0; i < BANDINGS; i++) {
         Banding banding = {i / 2 / BAND_SIZES, SMALLEST_BAND << i / 2 % BAND_SIZES, i % 2};
@@ -283,9 +284,12 @@ static void add_chains(Search *search, int end) {
         if (!is_worth_trying(search->planner, main->steps[end - 1], banding)) continue;
         if (!search->costs[i]) search->costs[i] = NEW(search->pool, BandCost, main->count);
         Growth g = start_growth(search, end, banding);
-        while (g.chain.first > max64(end - search->longest, 0) && grow(search, &g, search->costs[i]) &&
-               g.whole + g.windows >= TOO_SMALL)
+        for (int64_t bands = 0;
+             g.chain.first > max64(end - search->longest, 0) && grow(search, &g, search->costs[i]);) {
+            bands += count_images(main->steps[g.chain.first], banding.axis + 1) / search->costs[i][g.chain.first].rows;
+            if (g.whole + g.windows < TOO_SMALL || bands > MOST_BANDS) break;
             if (g.chain.first <= g.latest_start) record(search, &g);
+        }
     }
 }
 

@@ -58,10 +58,8 @@ static double work_of(const Node *node) {
 
 /* A part in place makes the whole concatenation live from its birth. That is not worth it for one that waits so long
  * that copying it hardly shows, like the skip connections of a U-Net. */
-static bool waits_long(const Node *concat, const Node *part, const Facts *facts) {
+static bool waits_long(const Node *part, int latest, const Facts *facts) {
     enum { NEGLIGIBLE = 20 };
-    int latest = 0;
-    for (int i = 0; i < concat->n_in; i++) latest = (int)max64(latest, concat->in[i]->id);
     double waited = latest > part->id ? facts[latest - 1].work_until - facts[part->id].work_until : 0;
     return part->uses > 1 && part->prim != PRIM_CONCAT && waited > NEGLIGIBLE * (double)volume(&part->shape);
 }
@@ -70,11 +68,13 @@ static Value house_parts(Graph *g, Value node, void *context) {
     Facts *facts = context;
     if (node->prim != PRIM_CONCAT) return KEEP;
     Value *parts = pool_copy(g->pool, node->in, node->n_in, sizeof(Value));
+    int latest = 0;
+    for (int i = 0; i < node->n_in; i++) latest = (int)max64(latest, parts[i]->id);
     for (int i = 0; i < node->n_in; i++) {
         Value part = parts[i];
         Facts *known = &facts[part->id];
         if (is_computed(part) && part->constant == node->constant && !known->housed && !known->reshaped &&
-            !waits_long(node, part, facts)) {
+            !waits_long(part, latest, facts)) {
             known->housed = true;
         } else {
             parts[i] = copy(g, part);
