@@ -55,7 +55,7 @@ static void agrees_with_a_plain_array(void **state) {
             Strided s = random_strided(&dice);
             Region region;
             box_region(&region, s.origin, s.unit, &s.strides, &s.box);
-            int64_t addresses[SIZE];
+            int64_t addresses[SIZE] = {0};
             int count = addresses_of(&s, addresses), found;
             if (one_in(&dice, 4)) {
                 Mark mark = {roll(&dice, 0, 2), roll(&dice, 0, 1)};

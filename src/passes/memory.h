@@ -166,7 +166,7 @@ bool may_overwrite(const Course *course, int step, const Storage *victim);
 
 /* The dying temporary that the step's result should be stored over, or NULL. Skips those marked in `taken`, by root id.
  */
-const Storage *find_victim(const Course *course, int step, const bool *taken);
+const Storage *find_victim(const Course *course, int writer, const bool *taken);
 
 /* ---- buffers.c and tasks.c ---- */
 

@@ -45,4 +45,4 @@ void verify_plan(Pool *pool, const Plan *plan);
 
 /* For comparison: the arena of a planned graph with the same solvers and order, if each step ran over whole tensors and
  * they were placed by `planner`. */
-int64_t whole_tensor_arena(Pool *pool, const Plan *plan, snug_planner planner);
+int64_t whole_tensor_arena(Pool *parent, const Plan *plan, snug_planner planner);

@@ -299,6 +299,7 @@ static void replay_task(Verifier *v, const Task *task) {
         return;
     }
     access_bytes(v, &source, (Place){task->slide.buffer, task->slide.from}, task->slide.bytes, false);
+    if (!source.tracked) return;
     require_no_race(v, &source.region);
     shadow_move(v->pool, &v->memory, result.region.start, source.region.start, task->slide.bytes * 8);
 }
