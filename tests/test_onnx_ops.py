@@ -1,9 +1,12 @@
 """What the ONNX package's node tests leave out: older opsets, mixtures of attributes, shape arithmetic and If."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime import quantization
 
 RESIZE = 'Resize<mode="{}", coordinate_transformation_mode="{}">(x, , scales)'
 SCALES = {"scales": np.float32([1, 1, 1.7, 0.6])}
@@ -142,3 +145,29 @@ def test_only_the_branch_that_is_taken_has_to_work(run, snug, onnx_file):
 )
 def test_refusals(snug, onnx_file, opset, body, message):
     assert message in snug("run", onnx_file(model_text(opset, "2,2", body)), status=1).stderr
+
+
+QUANTISABLE = """
+    c = Conv<pads=[1, 1, 1, 1]>(x, w, b) l = LeakyRelu<alpha=0.1>(c) s = Sigmoid(l) m = Mul(s, c) a = Add(m, x)
+    j = Concat<axis=1>(a, x) p = AveragePool<kernel_shape=[2, 2]>(j) g = GlobalAveragePool(p) f = Flatten(g)
+    e = Gemm<transB=1>(f, v, u) y = Softmax(e)"""
+
+
+@pytest.mark.parametrize("form", list(quantization.QuantFormat))
+def test_what_onnx_runtime_quantises(run, onnx_file, rng, tmp_path, form):
+    shapes = {"w": (4, 4, 3, 3), "b": (4,), "v": (5, 8), "u": (5,)}
+    model = model_text(13, "3,4,6,6", QUANTISABLE)
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [3, 5]))
+    path = onnx_file(model, **{name: rng.normal(0, 0.4, shape).astype("f") for name, shape in shapes.items()})
+    inputs = {"x": rng.normal(size=(3, 4, 6, 6)).astype("f")}
+    reader = SimpleNamespace(get_next=iter([inputs, None]).__next__)
+    quantization.quantize_static(
+        path,
+        tmp_path / "int8.onnx",
+        reader,
+        form,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QUInt8,
+    )
+    (wanted,) = onnxruntime.InferenceSession(tmp_path / "int8.onnx").run(None, inputs)
+    np.testing.assert_allclose(run(tmp_path / "int8.onnx", inputs)["y"], wanted, atol=1.01 / 255)  # one level

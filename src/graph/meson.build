@@ -19,6 +19,7 @@ sources += files(
   'ops/norm.c',
   'ops/pooling.c',
   'ops/product.c',
+  'ops/quantized.c',
   'ops/recurrent.c',
   'ops/reduction.c',
   'ops/reshaping.c',

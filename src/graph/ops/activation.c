@@ -184,16 +184,12 @@ static Value prelu_backward(Graph *g, const Call *call) {
     return where(g, above(g, x, 0), dy, mul(g, dy, slope));
 }
 
-#define ALPHA \
-    { "alpha", FLOAT, REQUIRED }
-#define ALPHA_BETA \
-    ALPHA, { "beta", FLOAT, REQUIRED }
-#define BOUNDS \
-    {"min", FLOAT, REQUIRED}, { "max", FLOAT, REQUIRED }
+#define ALPHA ATTR("alpha", FLOAT, REQUIRED)
+#define ALPHA_BETA ALPHA, ATTR("beta", FLOAT, REQUIRED)
+#define BOUNDS ATTR("min", FLOAT, REQUIRED), ATTR("max", FLOAT, REQUIRED)
 #define GELU_MODE ATTRS({"mode", ONE_OF("gelu_erf|gelu_tanh")})
 #define APPROXIMATE ATTRS({"approximate", ONE_OF("none|tanh")})
-#define USE_DST \
-    { "use_dst", FLAG, 1 }
+#define USE_DST ATTR("use_dst", FLAG, 1)
 
 const Op activation_ops[] = {
     {"ReLU", "Relu", relu, "x", .traits = INTEGERS},

@@ -43,8 +43,7 @@ Value to_channels_last(Graph *g, const Call *call, Value x);
 Value from_channels_last(Graph *g, const Call *call, Value x);
 Value per_channel(Graph *g, const Call *call, Value list, const Node *x); /* shaped to broadcast against x */
 
-#define DATA_FORMAT \
-    { "data_format", ONE_OF("NXC|NCX") }
+#define DATA_FORMAT ATTR("data_format", ONE_OF("NXC|NCX"))
 
 void check_broadcasts_to(Graph *g, Value x, const Node *like);
 void require_rank(Graph *g, const Node *x, int rank, const char *what);
@@ -108,6 +107,12 @@ Value numpy_matmul(Graph *g, Value a, Value b);
 
 /* The convolution that a call's attributes describe, without bias, in the call's own layout. */
 Value convolve_forward(Graph *g, const Call *call, Value x, Value w);
+
+/* Zero points in `dtype`, or NULL if there are none or they are known to be zeros. */
+Value unless_zeros(Graph *g, Value zero, Dtype dtype);
+
+/* Quantises values that are already divided by their scale. `zero` may be NULL. */
+Value to_levels(Graph *g, const Call *call, Value steps, Value zero, Dtype dtype);
 
 Value log_sum_exp(Graph *g, Value x, uint32_t axes);
 

@@ -1,5 +1,5 @@
-/* Casts, quantisation, and the products of quantised operands. */
-#include "graph/ops/geometry.h"
+/* Casts and quantisation. */
+#include "graph/ops/compose.h"
 
 static bool is_f8(Dtype dtype) { return dtype == SNUG_F8_E4M3 || dtype == SNUG_F8_E5M2; }
 
@@ -34,7 +34,7 @@ typedef struct {
     Value x, scale, zero;
 } Scaled;
 
-static Value unless_zeros(Graph *g, Value zero, Dtype dtype) {
+Value unless_zeros(Graph *g, Value zero, Dtype dtype) {
     if (!zero) return NULL;
     bool is_zeros = zero->prim == PRIM_CONSTANT;
     for (int64_t i = 0; is_zeros && i < volume(&zero->shape); i++)
@@ -106,12 +106,10 @@ static Dtype stated_dtype(const Call *call, const char *name, Dtype otherwise) {
 }
 
 /* oneDNN adds the zero point before it rounds, and ONNX afterwards. The cast saturates. */
-static Value to_levels(Graph *g, const Call *call, Value steps, Value zero, Dtype dtype) {
+Value to_levels(Graph *g, const Call *call, Value steps, Value zero, Dtype dtype) {
     if (is_float(dtype)) return convert(g, call, add_optional(g, steps, zero), dtype);
-    return cast(g,
-                is_onnx(call) ? add_optional(g, unary(g, OP_ROUND, steps), zero)
-                              : unary(g, OP_ROUND, add_optional(g, steps, zero)),
-                dtype);
+    if (is_onnx(call)) return cast(g, add_optional(g, unary(g, OP_ROUND, steps), zero), dtype);
+    return cast(g, unary(g, OP_ROUND, add_optional(g, steps, zero)), dtype);
 }
 
 static Value quantize(Graph *g, const Call *call) {
@@ -147,51 +145,11 @@ static Value quantize_by_range(Graph *g, const Call *call) {
     return to_levels(g, call, divide(g, x, scale), cast(g, call->out[2], SNUG_F32), SNUG_U8);
 }
 
-/* ---- Integer products, which are exact. The variant says whether it is a convolution. ---- */
-
-/* One value, a list that runs along `axis` of `like`, or a tensor that already broadcasts. */
-static Value parameter(Graph *g, Value p, const Node *like, int axis) {
-    if (volume(&p->shape) == 1) return to_scalar(g, p);
-    return rank_of(p) == 1 ? along(g, p, like, wrap_axis(g->pool, axis, rank_of(like))) : p;
-}
-
-static Value centred(Graph *g, Value x, Value zero, int axis) {
-    Dtype wide = is_float(x->dtype) ? SNUG_F32 : SNUG_S32;
-    zero = unless_zeros(g, zero, wide);
-    return zero ? sub(g, cast(g, x, wide), parameter(g, zero, x, axis)) : x;
-}
-
-static Value centred_product(Graph *g, const Call *call, Value a, Value a_zero, Value b, Value b_zero) {
-    if (call->row->variant) return convolve_forward(g, call, centred(g, a, a_zero, 1), centred(g, b, b_zero, 0));
-    return numpy_matmul(g, centred(g, a, a_zero, -2), centred(g, b, b_zero, -1));
-}
-
-static Value integer_product(Graph *g, const Call *call) {
-    return centred_product(g, call, call->in[0], call->in[2], call->in[1], call->in[3]);
-}
-
-static Value requantized_product(Graph *g, const Call *call) {
-    const Value *in = call->in;
-    Value sums = centred_product(g, call, in[0], in[2], in[3], in[5]), scales[3];
-    if (in[8]) sums = add(g, sums, per_channel(g, call, in[8], sums));
-    for (int i = 0; i < 3; i++)
-        scales[i] = parameter(g, cast(g, in[(int[]){1, 4, 6}[i]], SNUG_F32), sums,
-                              call->row->variant ? 1
-                              : i == 1           ? -1
-                                                 : -2);
-    Value steps = mul(g, cast(g, sums, SNUG_F32), divide(g, mul(g, scales[0], scales[1]), scales[2]));
-    return to_levels(g, call, steps, parameter(g, cast(g, in[7], SNUG_F32), sums, -2), in[7]->dtype);
-}
-
-#define SATURATE \
-    { "saturate", FLAG, 1 }
-#define ROUND_MODE \
-    { "round_mode", ONE_OF("up|down|nearest") }
-#define QTYPE(choices) \
-    {"qtype", ONE_OF(choices)}, { "axis", INT, 1 }
+#define SATURATE ATTR("saturate", FLAG, 1)
+#define ROUND_MODE ATTR("round_mode", ONE_OF("up|down|nearest"))
+#define QTYPE(choices) ATTR("qtype", ONE_OF(choices)), ATTR("axis", INT, 1)
 #define STATIC_SCALES ATTRS({"scales", FLOATS, REQUIRED}, {"zps", INTS}, QTYPE("per_tensor|per_channel")), ANY_TYPE
-#define LINEAR_SCALES \
-    {"axis", INT, 1}, {"block_size", INT, 0}, { "output_dtype", INT, NO_DEFAULT }
+#define LINEAR_SCALES ATTR("axis", INT, 1), ATTR("block_size", INT, 0), ATTR("output_dtype", INT, NO_DEFAULT)
 
 const Op conversion_ops[] = {
     {"TypeCast", NULL, type_cast, "x", .traits = ANY_TYPE},
@@ -206,11 +164,5 @@ const Op conversion_ops[] = {
      ANY_TYPE},
     {NULL, "DequantizeLinear", dequantize, "x scale zero?", ATTRS(LINEAR_SCALES), ANY_TYPE},
     {NULL, "DynamicQuantizeLinear", quantize_by_range, "x", "y scale zero"},
-    {NULL, "MatMulInteger", integer_product, "a b a_zero? b_zero?", .traits = ANY_TYPE},
-    {NULL, "ConvInteger", integer_product, "x w x_zero? w_zero?", ATTRS(ONNX_CONVOLUTION), ANY_TYPE, 1},
-    {NULL, "QLinearMatMul", requantized_product, "a a_scale a_zero b b_scale b_zero y_scale y_zero",
-     .traits = ANY_TYPE},
-    {NULL, "QLinearConv", requantized_product, "x x_scale x_zero w w_scale w_zero y_scale y_zero bias?",
-     ATTRS(ONNX_CONVOLUTION), ANY_TYPE, 1},
     {0},
 };

@@ -96,7 +96,7 @@ static Value causal_convolution(Graph *g, const Call *call) {
 }
 
 #define ONEDNN_CONVOLUTION(formats) \
-    ONEDNN_WINDOWS, {"dilations", INTS, REQUIRED}, {"groups", INT, 1}, { "weights_format", ONE_OF(formats) }
+    ONEDNN_WINDOWS, ATTR("dilations", INTS, REQUIRED), ATTR("groups", INT, 1), ATTR("weights_format", ONE_OF(formats))
 #define ORDINARY ONEDNN_CONVOLUTION("XIO|OIX")
 #define TRANSPOSED ONEDNN_CONVOLUTION("XOI|IOX")
 

@@ -28,12 +28,13 @@ void check_gradient(Graph *g, const Geometry *geometry, const Node *dy);
 Value convolve_by(Graph *g, Direction direction, const Geometry *geometry, int64_t groups, Value a, Value b,
                   const int64_t *extents);
 
-#define ONEDNN_WINDOWS                                                                         \
-    {"strides", INTS, REQUIRED}, {"pads_begin", INTS, REQUIRED}, {"pads_end", INTS, REQUIRED}, \
-        {"auto_pad", ONE_OF("None|VALID|SAME_UPPER|SAME_LOWER")}, DATA_FORMAT
+#define ONEDNN_WINDOWS                                                                                     \
+    ATTR("strides", INTS, REQUIRED), ATTR("pads_begin", INTS, REQUIRED), ATTR("pads_end", INTS, REQUIRED), \
+        ATTR("auto_pad", ONE_OF("None|VALID|SAME_UPPER|SAME_LOWER")), DATA_FORMAT
 
-#define ONNX_WINDOWS \
-    {"strides", INTS}, {"dilations", INTS}, {"pads", INTS}, { "auto_pad", ONE_OF("NOTSET|VALID|SAME_UPPER|SAME_LOWER") }
+#define ONNX_WINDOWS                                                    \
+    ATTR("strides", INTS), ATTR("dilations", INTS), ATTR("pads", INTS), \
+        ATTR("auto_pad", ONE_OF("NOTSET|VALID|SAME_UPPER|SAME_LOWER"))
 
-#define ONNX_CONVOLUTION \
-    {"kernel_shape", INTS}, ONNX_WINDOWS, { "group", INT, 1 }
+#define ONNX_CONVOLUTION ATTR("kernel_shape", INTS), ONNX_WINDOWS, ATTR("group", INT, 1)
+#define ONNX_POOL ATTR("kernel_shape", INTS, REQUIRED), ONNX_WINDOWS, ATTR("ceil_mode", FLAG)

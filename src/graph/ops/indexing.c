@@ -165,10 +165,8 @@ static Value compress(Graph *g, const Call *call) {
     return take(g, flatten(g, call->in[0]), kept, 0);
 }
 
-#define FIRST_AXIS \
-    { "axis", INT, 0 }
-#define FOLDS \
-    { "reduction", ONE_OF("none|add|mul|max|min|mean") }
+#define FIRST_AXIS ATTR("axis", INT, 0)
+#define FOLDS ATTR("reduction", ONE_OF("none|add|mul|max|min|mean"))
 
 const Op indexing_ops[] = {
     {NULL, "Gather", gather_slices, "x indices", ATTRS(FIRST_AXIS), ANY_TYPE},

@@ -217,20 +217,13 @@ static Value mean_variance_norm(Graph *g, const Call *call) {
     return divide(g, sub(g, x, m.mean), plus(g, unary(g, OP_SQRT, m.variance), epsilon_of(call)));
 }
 
-#define EPSILON \
-    { "epsilon", FLOAT, 1e-5 }
-#define GIVEN_EPSILON \
-    { "epsilon", FLOAT, REQUIRED }
-#define LAST_AXIS \
-    { "axis", INT, -1 }
-#define BEGIN_AXIS \
-    { "begin_norm_axis", INT, -1 }
-#define AFFINE \
-    { "use_affine", FLAG, 1 }
-#define STATS \
-    { "keep_stats", FLAG, 1 }
-#define STASH \
-    { "stash_type", INT, 1 }
+#define EPSILON ATTR("epsilon", FLOAT, 1e-5)
+#define GIVEN_EPSILON ATTR("epsilon", FLOAT, REQUIRED)
+#define LAST_AXIS ATTR("axis", INT, -1)
+#define BEGIN_AXIS ATTR("begin_norm_axis", INT, -1)
+#define AFFINE ATTR("use_affine", FLAG, 1)
+#define STATS ATTR("keep_stats", FLAG, 1)
+#define STASH ATTR("stash_type", INT, 1)
 
 const Op norm_ops[] = {
     {"SoftMax", NULL, softmax, "x", "y stats?", ATTRS({"axis", INT, 1}, {"mode", ONE_OF("none|inf_as_zero")}), MIXED,

@@ -21,6 +21,10 @@ typedef struct {
 #define ONE_OF(texts) TEXT, .choices = texts
 #define ATTRS(...) .attrs = ((const AttrSpec[]){__VA_ARGS__, {0}})
 
+/* For attributes that several rows share. */
+#define ATTR(...) \
+    { __VA_ARGS__ }
+
 /* By default the first input is a float, and the other floats, in and out, have its type. They are widened to f32
  * before the op is expanded, and rounded once afterwards. */
 typedef enum {

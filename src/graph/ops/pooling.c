@@ -148,11 +148,8 @@ static Value global_pool(Graph *g, const Call *call) {
                               call->row->variant == FOLD_MAX ? reduce(g, FOLD_MAX, x, axes) : mean(g, x, axes));
 }
 
-#define ONEDNN_POOL {"kernel", INTS, REQUIRED}, ONEDNN_WINDOWS
-#define ONNX_POOL \
-    {"kernel_shape", INTS, REQUIRED}, ONNX_WINDOWS, { "ceil_mode", FLAG }
-#define ROUNDING \
-    { "rounding_type", ONE_OF("floor|ceil") }
+#define ONEDNN_POOL ATTR("kernel", INTS, REQUIRED), ONEDNN_WINDOWS
+#define ROUNDING ATTR("rounding_type", ONE_OF("floor|ceil"))
 
 const Op pooling_ops[] = {
     {"MaxPool", NULL, max_pool, "x", ATTRS(ONEDNN_POOL, {"dilations", INTS}, ROUNDING), .traits = INTEGERS},

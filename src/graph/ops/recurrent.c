@@ -187,11 +187,10 @@ static Value linear_attention(Graph *g, const Call *call) {
 }
 
 #define OPERANDS "x weights recurrence biases? lengths? first_hidden?"
-#define RECURRENT                                                                                               \
-    {"direction", ONE_OF("forward|reverse|bidirectional")}, {"hidden_size", INT, NO_DEFAULT}, {"layout", FLAG}, \
-        {"clip", FLOAT, INFINITY}, {"activations", TEXT}, {"activation_alpha", FLOATS}, {                       \
-        "activation_beta", FLOATS                                                                               \
-    }
+#define RECURRENT                                                                                     \
+    ATTR("direction", ONE_OF("forward|reverse|bidirectional")), ATTR("hidden_size", INT, NO_DEFAULT), \
+        ATTR("layout", FLAG), ATTR("clip", FLOAT, INFINITY), ATTR("activations", TEXT),               \
+        ATTR("activation_alpha", FLOATS), ATTR("activation_beta", FLOATS)
 
 const Op recurrent_ops[] = {
     {NULL, "RNN", recurrent, OPERANDS, "y? last_hidden?", ATTRS(RECURRENT), .variant = SIMPLE},

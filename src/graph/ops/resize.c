@@ -1,6 +1,7 @@
 /* Resizing, one axis at a time: each output is a weighted sum of a few inputs, found at compile time. */
 #include "graph/ops/compose.h"
 
+/* In the order of the attributes' choices. A filter's number is also its radius. */
 typedef enum { NEAREST, LINEAR, CUBIC } Filter;
 typedef enum { HALF_PIXEL, ALIGN_CORNERS, ASYMMETRIC, PYTORCH, SYMMETRIC, HALF_PIXEL_NN, CROP } Mapping;
 typedef enum { HALF_DOWN, HALF_UP, ROUND_DOWN, ROUND_UP } Rounding;
@@ -45,11 +46,13 @@ static double filter_weight(const Resize *r, double distance) {
     return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
 }
 
-static int64_t nearest(Rounding rounding, double x) {
-    return (int64_t)(rounding == HALF_DOWN    ? ceil(x - 0.5)
-                     : rounding == HALF_UP    ? floor(x + 0.5)
-                     : rounding == ROUND_DOWN ? floor(x)
-                                              : ceil(x));
+static double nearest(Rounding rounding, double x) {
+    switch (rounding) {
+    case HALF_DOWN: return ceil(x - 0.5);
+    case HALF_UP: return floor(x + 0.5);
+    case ROUND_DOWN: return floor(x);
+    default: return ceil(x);
+    }
 }
 
 static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
@@ -60,7 +63,7 @@ static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
     for (int64_t o = 0; o < a->out; o++) {
         double x = fmin(fmax(source_of(r, a, o), -2), (double)a->in + 1), total = 0;
         for (int64_t k = 0; k < taps; k++) {
-            int64_t source = r->filter == NEAREST ? nearest(r->rounding, x) : (int64_t)floor(x) - half + 1 + k;
+            int64_t source = r->filter == NEAREST ? (int64_t)nearest(r->rounding, x) : (int64_t)floor(x) - half + 1 + k;
             double weight = r->filter == NEAREST ? 1 : filter_weight(r, ((double)source - x) * squeeze);
             if (r->filter != NEAREST && r->exclude_outside && (source < 0 || source >= a->in)) weight = 0;
             t.sources[k * a->out + o] = clamp64(source, 0, a->in - 1);
@@ -138,23 +141,31 @@ static void set_size(Graph *g, Axis *a, double size, double span) {
     a->span = size == 0 ? (double)a->in : span;
 }
 
-/* With keep_aspect_ratio_policy, one scale serves all the axes: the least or the greatest that `sizes` imply. */
+/* The one scale for all the axes that keep_aspect_ratio_policy asks for: the least or the greatest of theirs. */
+static double shared_scale(const Call *call, const Resize *r, const Shape *axes, Ints sizes) {
+    double shared = NAN;
+    for (int i = 0; i < axes->rank; i++) {
+        double own = (double)sizes.at[i] / (double)r->axes[axes->dim[i]].in;
+        shared = attr_is(call, "keep_aspect_ratio_policy", "not_larger") ? fmin(shared, own) : fmax(shared, own);
+    }
+    return shared;
+}
+
+/* oneDNN maps coordinates by the rounded size, and ONNX by the scale itself. */
 static void set_sizes(Graph *g, const Call *call, Resize *r, const Shape *axes, Ints sizes, Floats scales) {
     REQUIRE(g, !sizes.count != !scales.count, "it needs either sizes or scales");
     REQUIRE(g, sizes.count + scales.count == axes->rank, "there are %lld sizes or scales for %d axes",
             (long long)(sizes.count + scales.count), axes->rank);
-    bool is_shared = sizes.count && attr_choice(call, "keep_aspect_ratio_policy");
-    double shared = NAN;
-    for (int i = 0; is_shared && i < axes->rank; i++)
-        shared = (attr_is(call, "keep_aspect_ratio_policy", "not_larger") ? fmin : fmax)(
-            shared, (double)sizes.at[i] / (double)r->axes[axes->dim[i]].in);
     for (int i = 0; i < axes->rank; i++) {
         Axis *a = &r->axes[axes->dim[i]];
-        double in = (double)a->in;
-        double size = is_shared     ? floor(shared * in + 0.5)
-                      : sizes.count ? (double)sizes.at[i]
-                                    : floorf((float)in * scales.at[i]);
-        set_size(g, a, size, is_shared ? shared * in : scales.count && is_onnx(call) ? in * scales.at[i] : size);
+        if (scales.count) {
+            double size = floorf((float)a->in * scales.at[i]);
+            set_size(g, a, size, is_onnx(call) ? (double)a->in * scales.at[i] : size);
+        } else {
+            bool is_shared = attr_choice(call, "keep_aspect_ratio_policy");
+            double span = is_shared ? (double)a->in * shared_scale(call, r, axes, sizes) : (double)sizes.at[i];
+            set_size(g, a, round(span), span);
+        }
     }
 }
 

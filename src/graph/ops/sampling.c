@@ -32,9 +32,8 @@ static Tap tap_at(Graph *g, const Call *call, Value at, int64_t extent, int k, i
     int offset = k + 1 - count / 2;
     Value pixel = count == 1 ? unary(g, OP_ROUND, at) : plus(g, unary(g, OP_FLOOR, at), offset);
     Value distance = unary(g, OP_ABS, sub(g, at, pixel));
-    Value weight = count == 1   ? scalar_like(g, at, 1)
-                   : count == 2 ? one_minus(g, distance)
-                                : cubic_weight(g, distance, k == 1 || k == 2);
+    Value weight = count == 4 ? cubic_weight(g, distance, k == 1 || k == 2) : one_minus(g, distance);
+    if (count == 1) weight = scalar_like(g, at, 1);
     Outside outside = attr_choice(call, "padding_mode");
     Value inside =
         clamp(g, outside == OUTSIDE_REFLECTION ? reflected(g, call, pixel, extent) : pixel, 0, (double)extent - 1);

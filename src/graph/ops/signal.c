@@ -8,8 +8,10 @@ enum { MAX_POINTS = 4096 };
 
 static Value taper(Graph *g, const Call *call) {
     double terms[][3] = {[HANN] = {0.5, 0.5}, [HAMMING] = {25.0 / 46, 21.0 / 46}, [BLACKMAN] = {0.42, 0.5, 0.08}};
-    if (call->op->opset >= 29)
-        terms[HAMMING][0] = attr_float(call, "alpha"), terms[HAMMING][1] = attr_float(call, "beta");
+    if (call->op->opset >= 29) {
+        terms[HAMMING][0] = attr_float(call, "alpha");
+        terms[HAMMING][1] = attr_float(call, "beta");
+    }
     const double *term = terms[call->row->variant];
     int64_t size = static_int(g, call, 0, NULL);
     Dtype dtype = onnx_dtype(g->pool, attr_int(call, "output_datatype"));
@@ -76,9 +78,8 @@ static Value short_time_transform(Graph *g, const Call *call) {
     Value x = call->in[0], taper_values = call->in[2];
     if (rank_of(x) == 2) x = regroup(g, x, 2, 2, SHAPE(1));
     require_rank(g, x, 3, "the signal");
-    int64_t points = checked_points(g, call->in[3]    ? static_int(g, call, 3, NULL)
-                                       : taper_values ? volume(&taper_values->shape)
-                                                      : extent_of(x, 1));
+    int64_t frame = taper_values ? volume(&taper_values->shape) : extent_of(x, 1);
+    int64_t points = checked_points(g, call->in[3] ? static_int(g, call, 3, NULL) : frame);
     int64_t bins = attr_int(call, "onesided") ? points / 2 + 1 : points;
     Value matrix = fourier_matrix(g, x, points, points, bins, -1);
     if (taper_values) matrix = mul(g, matrix, along(g, taper_values, matrix, 0));
@@ -87,8 +88,7 @@ static Value short_time_transform(Graph *g, const Call *call) {
     return regroup(g, convolve(g, &conv, x, matrix, &frames), 2, 3, SHAPE(bins, 2));
 }
 
-#define TAPER \
-    {"periodic", FLAG, 1}, { "output_datatype", INT, 1 }
+#define TAPER ATTR("periodic", FLAG, 1), ATTR("output_datatype", INT, 1)
 
 const Op signal_ops[] = {
     {NULL, "HannWindow", taper, "size!", ATTRS(TAPER), ANY_TYPE, HANN},

@@ -5,7 +5,7 @@
 
 extern const Op arithmetic_ops[], activation_ops[], product_ops[], convolution_ops[], pooling_ops[], norm_ops[],
     reduction_ops[], reshaping_ops[], slicing_ops[], indexing_ops[], source_ops[], resize_ops[], conversion_ops[],
-    attention_ops[], recurrent_ops[], sampling_ops[], signal_ops[], training_ops[];
+    quantized_ops[], attention_ops[], recurrent_ops[], sampling_ops[], signal_ops[], training_ops[];
 
 const Family families[] = {
     {"Arithmetic and logic", arithmetic_ops},
@@ -21,6 +21,7 @@ const Family families[] = {
     {"Constants and shapes", source_ops},
     {"Resizing", resize_ops},
     {"Conversion and quantisation", conversion_ops},
+    {"Quantised ops", quantized_ops},
     {"Sampling", sampling_ops},
     {"Attention", attention_ops},
     {"Recurrent layers", recurrent_ops},
