@@ -25,7 +25,7 @@ rng = np.random.default_rng(0)
 def tokens(count: int = 128, padding: int = 9) -> Arrays:
     return {
         "input_ids": rng.integers(1000, 20000, (1, count)),
-        "attention_mask": np.int64([np.arange(count) < count - padding]),
+        "attention_mask": np.array([np.arange(count) < count - padding], np.int64),
     }
 
 

@@ -34,7 +34,7 @@ static void load(Model *model, const char *path) {
 
 snug_status snug_graph_load(const char *path, snug_graph **graph, snug_error *error) {
     snug_status status = snug_graph_create(graph, error);
-    if (status) return status;
+    if (!graph || !*graph) return status;
     Pool *pool = (*graph)->pool;
     if (setjmp(*on_failure(pool, error))) {
         *graph = NULL;

@@ -121,6 +121,7 @@ static bool is_mixed(const Call *call) { return call->row->traits & (is_onnx(cal
 
 /* Returns the type that the op's float results have unless they are declared otherwise. */
 static Dtype widen_inputs(Graph *g, const Call *call) {
+    REQUIRE(g, call->in[0], "its first input is missing");
     Dtype first = call->in[0]->dtype;
     REQUIRE(g, is_float(first) || call->row->traits & INTEGERS, "input '%s' is %s, not a float type",
             call->op->inputs[0]->tensor.name, dtypes[first].name);

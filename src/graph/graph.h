@@ -146,7 +146,7 @@ typedef struct {
 } Graph;
 
 #define EACH_NODE(node, g) \
-    for (Value *at_ = (g)->nodes, *end_ = at_ + (g)->n_nodes, node; at_ != end_ && (node = *at_); at_++)
+    for (Value *at_ = (g)->nodes, *end_ = at_ + (g)->n_nodes, node; at_ != end_ && ((node) = *at_); at_++)
 
 static inline bool is_view(const Node *node) { return node->prim >= PRIM_TRANSPOSE && node->prim <= PRIM_BROADCAST; }
 static inline bool is_step(const Node *node) { return node->prim >= PRIM_MAP; }

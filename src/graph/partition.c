@@ -166,7 +166,11 @@ static Model *model_of(const Split *s, const snug_partition *part) {
         op.outputs = adopt_tensors(s, model, op.outputs, op.n_outputs);
         APPEND(pool, model->ops, model->n_ops, op);
     }
-    for (size_t i = 0; i < part->n_outputs; i++) mark_output(model, model_tensor(model, part->outputs[i].name));
+    EACH_OP (op, model)
+        for (int i = 0; i < op->n_outputs; i++) {
+            ModelTensor *result = op->outputs[i];
+            if (result && s->is_exported[find_tensor(s->model, result->tensor.name)->index]) mark_output(model, result);
+        }
     return model;
 }
 

@@ -48,7 +48,8 @@ Value slice(Graph *g, Value x, int axis, int64_t start, int64_t count, int64_t s
     check_axis(g, x, axis);
     if (count == 0) start = 0;
     if (count <= 1) step = 1;
-    int64_t extent = x->shape.dim[axis], last = checked_add(g->pool, start, checked_mul(g->pool, count - 1, step));
+    int64_t extent = x->shape.dim[axis],
+            last = checked_add(g->pool, start, checked_mul(g->pool, max64(count, 0) - 1, step));
     REQUIRE(g, count == 0 || (count > 0 && min64(start, last) >= 0 && max64(start, last) < extent),
             "the slice leaves axis %d of shape %s", axis, shape_of(g, x));
     if (count == extent && step == 1) return x;

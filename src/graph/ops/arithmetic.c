@@ -165,7 +165,7 @@ static Value bias_add_backward(Graph *g, const Call *call) {
 }
 
 #define BROADCAST ATTRS({"auto_broadcast", ONE_OF("numpy|none")})
-#define NUMBERS .traits = INTEGERS | MIXED_IN_ONEDNN
+#define NUMBERS .traits = (INTEGERS | MIXED_IN_ONEDNN)
 
 const Op arithmetic_ops[] = {
     {"Abs", "Abs", one_operand, "x", .traits = INTEGERS, .variant = OP_ABS},

@@ -41,6 +41,16 @@ int attr_axis(const Call *call, const char *name) {
     return wrap_axis(call->pool, attr_int(call, name), rank_of(call->in[0]));
 }
 
+/* oneDNN writes a list that it filled in by default with an entry for each axis that a tensor could have. */
+Shape attr_per_axis(Graph *g, const Call *call, const char *name, int rank, int64_t fallback) {
+    Ints given = attr_ints(call, name);
+    REQUIRE(g, !given.count || given.count == rank || (given.count == MAX_RANK && !is_onnx(call)),
+            "attribute '%s' has %lld entries, but needs %d", name, (long long)given.count, rank);
+    Shape list = {.rank = rank};
+    for (int i = 0; i < rank; i++) list.dim[i] = given.count ? given.at[i] : fallback;
+    return list;
+}
+
 static const void *static_data(Graph *g, const Call *call, int input, const char *name, Dtype dtype) {
     enum { MAX_STATIC_ELEMENTS = 1 << 24 };
     Value x = call->in[input];

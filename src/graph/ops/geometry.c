@@ -10,16 +10,6 @@ Shape spatial_shape(Graph *g, const Node *x) {
     return shape_from(rank, x->shape.dim + 1);
 }
 
-/* oneDNN writes a list that it filled in by default with an entry for each axis that a tensor could have. */
-Shape attr_per_axis(Graph *g, const Call *call, const char *name, int rank, int64_t fallback) {
-    Ints given = attr_ints(call, name);
-    REQUIRE(g, !given.count || given.count == rank || (given.count == MAX_RANK && !is_onnx(call)),
-            "attribute '%s' has %lld entries, but needs %d", name, (long long)given.count, rank);
-    Shape list = {.rank = rank};
-    for (int i = 0; i < rank; i++) list.dim[i] = given.count ? given.at[i] : fallback;
-    return list;
-}
-
 static void read_pads(Graph *g, const Call *call, Geometry *geometry) {
     int rank = geometry->rank;
     bool may_cut_end = find_spec(call->row, "kernel"); /* as in oneDNN's pools */
@@ -66,7 +56,7 @@ Geometry slide(Graph *g, const Call *call, Shape kernel, Shape input) {
     AutoPad mode = attr_choice(call, "auto_pad");
     for (int i = 0; i < input.rank; i++) {
         Taps *taps = &geometry.taps[i];
-        int64_t last_step = input.dim[i] % taps->stride ? input.dim[i] % taps->stride : taps->stride;
+        int64_t last_step = input.dim[i] - round_down(input.dim[i] - 1, max64(taps->stride, 1));
         if (mode >= PAD_SAME_UPPER)
             share_padding(&geometry, i, max64(reach(*taps) - last_step, 0), mode == PAD_SAME_UPPER);
         geometry.extents[i] = count_windows(g, call, *taps, input.dim[i], geometry.pad_end[i]);

@@ -13,9 +13,6 @@ typedef struct {
 /* The extents between the batch and the channels of x[N][spatial...][C]. */
 Shape spatial_shape(Graph *g, const Node *x);
 
-/* A list with an entry per axis, or `fallback` for each if it is left out. */
-Shape attr_per_axis(Graph *g, const Call *call, const char *name, int rank, int64_t fallback);
-
 /* Windows of size `kernel` that slide over `input`, as in a convolution or a pool. */
 Geometry slide(Graph *g, const Call *call, Shape kernel, Shape input);
 

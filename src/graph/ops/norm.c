@@ -134,11 +134,14 @@ static Value layer_norm_backward(Graph *g, const Call *call) {
 /* ---- By channel ---- */
 
 static Value channel_input(Graph *g, const Call *call, int index) {
-    Value x = call->in[0], parameter = affine_input(call, index);
-    if (!parameter || !find_attr(call, "spatial") || attr_int(call, "spatial"))
-        return parameter ? per_channel(g, call, parameter, x) : NULL;
+    Value x = call->in[0], parameter = call->in[index];
+    if (!find_attr(call, "spatial") || attr_int(call, "spatial")) return per_channel(g, call, parameter, x);
     require_shape(g, parameter, shape_from(rank_of(x) - 1, x->shape.dim + 1), "a parameter that is not spatial");
     return parameter;
+}
+
+static Value channel_affine(Graph *g, const Call *call, int index) {
+    return affine_input(call, index) ? channel_input(g, call, index) : NULL;
 }
 
 static uint32_t all_but_channels(Graph *g, const Call *call) {
@@ -163,14 +166,14 @@ static Value group_norm(Graph *g, const Call *call) {
     /* Opset 18 has a gamma and a beta per group, which opset 21 corrected. */
     if (is_onnx(call) && call->op->opset < 21 && volume(&call->in[1]->shape) != extent_of(x, 1))
         return reshape(g, add(g, mul(g, y, along(g, call->in[1], y, 1)), along(g, call->in[2], y, 1)), x->shape);
-    y = mul_optional(g, move_axis(g, reshape(g, y, x->shape), 1, channels), channel_input(g, call, 1));
-    return add_optional(g, y, channel_input(g, call, 2));
+    y = mul_optional(g, move_axis(g, reshape(g, y, x->shape), 1, channels), channel_affine(g, call, 1));
+    return add_optional(g, y, channel_affine(g, call, 2));
 }
 
 /* The variant is where gamma and beta are among the inputs; the given moments take the other two places. */
 static Value batch_norm(Graph *g, const Call *call) {
     int affine = call->row->variant, stored = 4 - affine;
-    Value x = call->in[0], gamma = channel_input(g, call, affine), beta = channel_input(g, call, affine + 1);
+    Value x = call->in[0], gamma = channel_affine(g, call, affine), beta = channel_affine(g, call, affine + 1);
     Moments m = {channel_input(g, call, stored), channel_input(g, call, stored + 1)};
     bool is_training = attr_int(call, "training_mode") || has_output(call, 1);
     if (is_training) {
@@ -184,12 +187,12 @@ static Value batch_norm(Graph *g, const Call *call) {
     }
     Value scale = divide(g, gamma ? gamma : scalar_like(g, x, 1), deviation(g, call, m.variance));
     if (is_training) return add_optional(g, mul(g, sub(g, x, m.mean), scale), beta);
-    return add(g, mul(g, x, scale), sub(g, beta, mul(g, m.mean, scale)));
+    return add(g, mul(g, x, scale), add_optional(g, negate(g, mul(g, m.mean, scale)), beta));
 }
 
 static Value batch_norm_backward(Graph *g, const Call *call) {
     Moments m = {channel_input(g, call, 2), channel_input(g, call, 3)};
-    return norm_backward(g, call, m, channel_input(g, call, 4), all_but_channels(g, call), all_but_channels(g, call));
+    return norm_backward(g, call, m, channel_affine(g, call, 4), all_but_channels(g, call), all_but_channels(g, call));
 }
 
 /* As [N][C][rest], the channels are the one spatial axis of a pool. */

@@ -110,6 +110,9 @@ int attr_choice(const Call *call, const char *name); /* its place among the row'
 bool attr_is(const Call *call, const char *name, const char *choice);
 int attr_axis(const Call *call, const char *name); /* an axis of the first input */
 
+/* A list with an entry per axis, or `fallback` for each if it is left out. */
+Shape attr_per_axis(Graph *g, const Call *call, const char *name, int rank, int64_t fallback);
+
 /* The values of an input that must be known at compile time or, without that input, of the attribute `name`, if that is
  * not NULL. Many ops moved from the one to the other between opsets. */
 Ints static_ints(Graph *g, const Call *call, int input, const char *name);

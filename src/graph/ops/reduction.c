@@ -100,7 +100,7 @@ static Value running_log_sum_exp(Graph *g, const Call *call) {
 }
 
 #define IN_ONEDNN(name, kind) \
-    { name, NULL, reduction, "x axes!?", ATTRS({"axes", INTS}, {"keep_dims", FLAG}), .variant = kind }
+    { name, NULL, reduction, "x axes!?", ATTRS({"axes", INTS}, {"keep_dims", FLAG}), .variant = (kind) }
 #define IN_ONNX(name, kind)                                                                              \
     {                                                                                                    \
         NULL, name, reduction, "x axes!?",                                                               \

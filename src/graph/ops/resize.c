@@ -95,6 +95,10 @@ static Value weighted(Graph *g, Value x, int axis, const Table *t, int64_t k) {
     return mul(g, x, along(g, cast(g, constant(g, SNUG_F64, SHAPE(count), t->weights + k * count), x->dtype), x, axis));
 }
 
+static Value tap_term(Graph *g, Value x, int axis, const Table *t, const Axis *a, int64_t k) {
+    return weighted(g, take(g, x, tap_sources(g, t, a, k), axis), axis, t, k);
+}
+
 static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, int axis) {
     const Axis *a = &r->axes[axis];
     bool *is_inside = NEW(g->pool, bool, a->out);
@@ -115,9 +119,8 @@ static Value resample(Graph *g, const Call *call, const Resize *r, Value x) {
             repeats.dim[axis] = a->out / a->in;
             continue;
         }
-        Value y = NULL;
-        for (int64_t k = 0; k < t.taps; k++)
-            y = add_optional(g, weighted(g, take(g, x, tap_sources(g, &t, a, k), axis), axis, &t, k), y);
+        Value y = tap_term(g, x, axis, &t, a, 0);
+        for (int64_t k = 1; k < t.taps; k++) y = add(g, y, tap_term(g, x, axis, &t, a, k));
         x = r->mapping == CROP ? extrapolate(g, call, r, y, axis) : y;
     }
     return repeat(g, x, &repeats, REPEAT_EACH);
