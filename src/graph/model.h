@@ -57,7 +57,7 @@ struct snug_graph {
 };
 
 #define EACH_OP(op, model) \
-    for (__auto_type op = (const ModelOp *)(model)->ops; (op) && (op) != (model)->ops + (model)->n_ops; (op)++)
+    for (const ModelOp *(op) = (model)->ops; (op) && (op) != (model)->ops + (model)->n_ops; (op)++)
 
 /* End computes nothing: it makes its input an output of the graph. */
 static inline bool is_end(const ModelOp *op) { return !op->opset && !strcmp(op->kind, "End"); }
