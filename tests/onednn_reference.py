@@ -145,7 +145,7 @@ def mix_channels(weights, x):
 @channels_first
 def convolution(a, x, w, bias=0):
     w = grouped_weights(a, w)
-    return sum(mix_channels(w[..., *tap], met) for tap, met in taps(a, x, w.shape[3:], 0)) + along(bias, 1, x.ndim)
+    return sum(mix_channels(w[(..., *tap)], met) for tap, met in taps(a, x, w.shape[3:], 0)) + along(bias, 1, x.ndim)
 
 
 @channels_first
@@ -156,8 +156,8 @@ def transposed_convolution(a, x, w, bias=0):
     full = [(n - 1) * s + span + more for n, (s, _, span, *_), more in zip(x.shape[2:], axes, extra, strict=False)]
     y = np.zeros([len(x), w.shape[0] * w.shape[1], *full])
     for tap in itertools.product(*map(range, w.shape[3:])):
-        y[tap_slices(tap, axes, x.shape[2:])] += mix_channels(w[..., *tap], x)
-    return y[..., *(slice(b, n - e) for n, (*_, b, e) in zip(full, axes, strict=True))] + along(bias, 1, x.ndim)
+        y[tap_slices(tap, axes, x.shape[2:])] += mix_channels(w[(..., *tap)], x)
+    return y[(..., *(slice(b, n - e) for n, (*_, b, e) in zip(full, axes, strict=True)))] + along(bias, 1, x.ndim)
 
 
 @channels_first

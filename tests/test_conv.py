@@ -1,5 +1,5 @@
-"""snug conv, and through it every convolution solver alone: the tool runs each from NaN and compares it with the float64
-reference, which test_reference.c and the tests of the ops check in their turn."""
+"""snug conv, and through it every convolution solver alone: the tool runs each from NaN and compares it with the
+float64 reference, which test_reference.c and the tests of the ops check in their turn."""
 
 import json
 import random
@@ -62,7 +62,11 @@ def test_integers_are_exact(snug, tmp_path, isa):
     problems = random_batch(tmp_path, isa, 50, "s8 u8 u8:s8:s32 s8:u8:s32 u8:s8:u8")
     results = solve(snug, problems, "-F", 0, "-b", 1, "--isa", isa)
     assert {s["error"] for r in results for s in r["solvers"] if "error" in s} == {0}
-    assert ran(results) >= {("forward", "int8_conv"), ("backward-data", "int8_conv"), ("backward-weights", "gradient_gemm")}
+    assert ran(results) >= {
+        ("forward", "int8_conv"),
+        ("backward-data", "int8_conv"),
+        ("backward-weights", "gradient_gemm"),
+    }
     assert not any(name == "reference" for _, name in ran(results))
 
 

@@ -106,7 +106,13 @@ def test_names_stay_text_in_json_and_csv(dump, odd_names):
 @needs("dot")
 @pytest.mark.parametrize("flags", [(), ("--after", "expand")])
 def test_names_stay_text_in_graphviz(dump, odd_names, flags):
-    drawn = subprocess.run(["dot", "-Tsvg"], input=dump(odd_names, "--format", "dot", *flags), capture_output=True, encoding="utf-8", check=True)
+    drawn = subprocess.run(
+        ["dot", "-Tsvg"],
+        input=dump(odd_names, "--format", "dot", *flags),
+        capture_output=True,
+        encoding="utf-8",
+        check=True,
+    )
     assert set(NAMES[:6]) <= {text.text for text in ElementTree.fromstring(drawn.stdout).iterfind(".//{*}text")}
 
 
@@ -162,7 +168,13 @@ def browse(dump, tmp_path):
         assert not re.search(r"https?:|\bsrc=|\bhref=|url\(", page)
         driver = (ROOT / "tests/data/drive_page.js").read_text()
         (tmp_path / "page.html").write_text(page.replace("</body>", f"<script>{driver}</script></body>"))
-        command = ["chromium", "--headless", "--no-sandbox", "--disable-background-networking", "--window-size=1200,900"]
+        command = [
+            "chromium",
+            "--headless",
+            "--no-sandbox",
+            "--disable-background-networking",
+            "--window-size=1200,900",
+        ]
         command += [f"--user-data-dir={tmp_path}/profile", *flags, "--dump-dom", (tmp_path / "page.html").as_uri()]
         shown = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True).stdout
         seen = json.loads(html.unescape(re.search(r'<pre[^>]* id="seen">(.*?)</pre>', shown, re.S)[1]))
