@@ -4,16 +4,23 @@ Box filter_of(const Taps *taps, int64_t channels) {
     return whole_box(&SHAPE(taps[DEPTH].size, taps[HEIGHT].size, taps[WIDTH].size, channels, 1));
 }
 
-Box read_box(const Windows *windows, const Box *pixels, Span channels) {
+Box padded_box(const Windows *windows, const Box *pixels, Span channels) {
     Box box = *pixels;
     for (int axis = DEPTH; axis <= WIDTH; axis++) {
         Taps taps = windows->taps[axis];
-        int64_t extent = windows->input.axis[axis].hi,
-                lo = clamp64(tap_position(taps, pixels->axis[axis].lo, 0), 0, extent);
-        box.axis[axis] =
-            (Span){lo, clamp64(tap_position(taps, pixels->axis[axis].hi - 1, taps.size - 1) + 1, lo, extent)};
+        box.axis[axis] = (Span){tap_position(taps, pixels->axis[axis].lo, 0),
+                                tap_position(taps, pixels->axis[axis].hi - 1, taps.size - 1) + 1};
     }
     box.axis[CHANNEL] = channels;
+    return box;
+}
+
+Box read_box(const Windows *windows, const Box *pixels, Span channels) {
+    Box box = padded_box(windows, pixels, channels);
+    for (int axis = DEPTH; axis <= WIDTH; axis++) {
+        int64_t extent = windows->input.axis[axis].hi, lo = clamp64(box.axis[axis].lo, 0, extent);
+        box.axis[axis] = (Span){lo, clamp64(box.axis[axis].hi, lo, extent)};
+    }
     return box;
 }
 
@@ -39,22 +46,44 @@ static void copy_rows(const Kernels *kernels, const Matrix *to, const Matrix *fr
         (from->dtype == SNUG_F32 ? kernels->copy : kernels->widen)(to, from, rows, columns);
 }
 
-Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, float *room, int64_t pitch,
-                 int64_t strides[IMAGE_RANK]) {
-    Tensor to = {room, -box->axis[CHANNEL].lo, strides, SNUG_F32};
+static Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t strides[IMAGE_RANK]) {
+    Tensor t = {room, -box->axis[CHANNEL].lo, strides, SNUG_F32};
     strides[CHANNEL] = 1;
     for (int axis = WIDTH; axis >= 0; pitch *= length(box->axis[axis--])) {
         strides[axis] = pitch;
-        to.offset -= box->axis[axis].lo * pitch;
+        t.offset -= box->axis[axis].lo * pitch;
     }
-    if (!box_volume(box)) return to;
-    Runs runs = first_run(box, (Tensor[]){to, *from}, 2);
+    return t;
+}
+
+static void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *from, Box box) {
+    if (!box_volume(&box)) return;
+    Shape strides = shape_from(IMAGE_RANK, from->strides);
+    if (length(box.axis[CHANNEL]) == 1) strides.dim[CHANNEL] = 1;
+    Tensor both[] = {*to, {.strides = strides.dim}};
+    int64_t columns = take_line(&box, CHANNEL, both, 2);
+    Runs runs = first_run(&box, both, 2);
     do {
-        Matrix source = {element_at(from, offset_at(from, &runs.at)), from->strides[runs.axis], from->strides[CHANNEL],
+        Matrix source = {element_at(from, offset_at(from, &runs.at)), strides.dim[runs.axis], strides.dim[CHANNEL],
                          from->dtype};
-        copy_rows(kernels, &(Matrix){floats_at(&to, offset_at(&to, &runs.at)), strides[runs.axis], 1, SNUG_F32},
-                  &source, runs.rows, length(box->axis[CHANNEL]));
+        copy_rows(kernels, &(Matrix){floats_at(to, offset_at(to, &runs.at)), to->strides[runs.axis], 1, SNUG_F32},
+                  &source, runs.rows, columns);
     } while (next_run(&runs));
+}
+
+Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, float *room, int64_t pitch,
+                 int64_t strides[IMAGE_RANK]) {
+    Tensor to = lay_out(box, room, pitch, strides);
+    copy_box(kernels, &to, from, *box);
+    return to;
+}
+
+Tensor stage_padded(const Windows *windows, const Tensor *from, const Box *pixels, Span channels, float *room,
+                    int64_t strides[IMAGE_RANK]) {
+    Box padded = padded_box(windows, pixels, channels), read = read_box(windows, pixels, channels);
+    Tensor to = lay_out(&padded, room, length(channels), strides);
+    if (box_volume(&read) < box_volume(&padded)) memset(room, 0, box_volume(&padded) * sizeof *room);
+    copy_box(windows->kernels, &to, from, read);
     return to;
 }
 

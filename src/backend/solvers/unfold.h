@@ -10,7 +10,8 @@ enum { FILTER_DEPTH, FILTER_HEIGHT, FILTER_WIDTH, FILTER_IN, FILTER_OUT };
 /* All the taps of `channels` input channels, and one column. */
 Box filter_of(const Taps *taps, int64_t channels);
 
-/* What some pixels read of the input, with the given channels. It may be empty. */
+/* What some pixels read of the input's given channels, with the padding and without. The second may be empty. */
+Box padded_box(const Windows *windows, const Box *pixels, Span channels);
 Box read_box(const Windows *windows, const Box *pixels, Span channels);
 
 int64_t most_read(const Windows *windows, const Box *pixels); /* pixels of that, wherever the box lies */
@@ -21,6 +22,10 @@ static inline bool needs_staging(const Node *x) { return x->dtype != SNUG_F32 ||
 /* Copies a box of any layout to `room`, as f32 with pixels `pitch` apart, and returns it indexed like the original. */
 Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, float *room, int64_t pitch,
                  int64_t strides[IMAGE_RANK]);
+
+/* The same for their padded_box(), densely. */
+Tensor stage_padded(const Windows *windows, const Tensor *from, const Box *pixels, Span channels, float *room,
+                    int64_t strides[IMAGE_RANK]);
 
 /* A pitch of an odd number of cache lines keeps rows from competing for the same sets.  */
 static inline int64_t odd_pitch(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
