@@ -69,7 +69,8 @@ Graph *conv_graph(Pool *pool, const void *problem) {
     Value result = convolve(g, &conv, swaps ? b : a, swaps ? a : b, ports[2].shape + 1);
     Dtype dtype = ports[2].dtype;
     if (p->bias && p->direction == CONV_FORWARD) result = with_bias(g, result, dtype);
-    add_output(g, &ports[2], narrowed(g, result, dtype));
+    Shape strides = shape_from(ports[2].rank, ports[2].strides), order = storage_order(&result->shape, &strides);
+    add_output(g, &(snug_tensor){ports[2].name}, transpose(g, narrowed(g, result, dtype), order));
     if (p->bias && of_weights) add_output(g, &(snug_tensor){"bias"}, narrowed(g, bias_gradient(g, b), dtype));
     return g;
 }

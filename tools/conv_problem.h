@@ -47,7 +47,7 @@ ConvProblems with_benchdnn_options(const Args *args, const ConvProblem *problem)
 /* The problems of the operands and of --batch, which take from `defaults` what they leave open. */
 ConvProblems read_benchdnn_problems(const Args *args, const ConvProblem *defaults);
 
-/* The primitives of a ConvProblem's `direction`. Ports have their axes in the order batch, space, channels. */
+/* The primitives of a ConvProblem's `direction`. Inputs have their axes in the order batch, space, channels. */
 Graph *conv_graph(Pool *pool, const void *problem);
 
 /* In benchdnn's syntax, without the name. */

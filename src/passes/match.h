@@ -16,3 +16,7 @@ static inline bool same_extents(const Node *a, const Node *b) { return same_shap
 
 /* Whether x varies along its last axis at most. */
 static inline bool is_per_channel(const Node *x) { return volume(&x->shape) == last_extent(x); }
+
+/* Rules of simplify(), in convolutions.c. */
+Value simplify_conv(Graph *g, const Node *conv);
+Value simplify_transpose(Graph *g, const Node *view);

@@ -4,6 +4,7 @@ sources += files(
   'baseline.c',
   'buffers.c',
   'chain.c',
+  'convolutions.c',
   'copies.c',
   'cover.c',
   'first_fit.c',

@@ -180,6 +180,8 @@ static Value simplify_node(Graph *g, Value node, void *concats) {
     case PRIM_MAP: return simplify_map(g, node);
     case PRIM_WINDOW: return simplify_window(g, node);
     case PRIM_REDUCE: return simplify_reduce(g, node);
+    case PRIM_CONV: return simplify_conv(g, node);
+    case PRIM_TRANSPOSE: return simplify_transpose(g, node);
     case PRIM_CONCAT: return simplify_concat(g, node, concats);
     default: return KEEP;
     }
