@@ -77,6 +77,15 @@ CASES = [
         + "c = QLinearConv<group=2, pads=[1, 1, 1, 1]>(q, s, z, w, t, z, s, z, b) y = DequantizeLinear(c, s, z)",
         {"w": LEVELS, "t": np.float32([1, 2, 3, 4]) / 1000, "b": np.int32([5, -900, 0, 70])},
     ),
+    *[
+        (13, "3,2,5,6", QUANTIZE + f"c = ConvInteger<{attrs}>(q, w, z, z) y = Cast<to=1>(c)", {"w": weights})
+        for attrs, weights in [
+            ("strides=[2, 1], pads=[1, 0, 2, 1]", LEVELS),
+            ("strides=[2, 1]", LEVELS[..., :1, :1]),
+            ("pads=[1, 0, 0, 0]", LEVELS[..., :1, :1]),
+        ]
+    ],
+    (13, "4,1,5,3", QUANTIZE + "c = MatMulInteger(q, w, z, z) y = Cast<to=1>(c)", {"w": LEVELS}),
     (
         13,
         "2,3,4",

@@ -14,15 +14,6 @@ static Value scale_of(Graph *g, Value scale, const Node *like, int axis) {
     return parameter(g, cast(g, scale, SNUG_F32), like, axis);
 }
 
-static Value minus_zero(Graph *g, Value x, Value zero, int axis, Dtype wide) {
-    zero = unless_zeros(g, zero, wide);
-    return zero ? sub(g, cast(g, x, wide), parameter(g, zero, x, axis)) : x;
-}
-
-static Value centred(Graph *g, Value x, Value zero, int axis) {
-    return minus_zero(g, x, zero, axis, is_float(x->dtype) ? SNUG_F32 : SNUG_S32);
-}
-
 /* Without a zero point, the result has the type of the first input. */
 static Value requantize(Graph *g, const Call *call, Value steps, Value zero) {
     if (!zero) return to_levels(g, call, steps, NULL, call->in[0]->dtype);
@@ -33,12 +24,46 @@ static Value requantize(Graph *g, const Call *call, Value steps, Value zero) {
 
 enum { A, A_SCALE, A_ZERO, B, B_SCALE, B_ZERO };
 
+static Value product(Graph *g, const Call *call, Value a, Value b) {
+    return call->row->variant == CONVOLUTION ? convolve_forward(g, call, a, b) : numpy_matmul(g, a, b);
+}
+
+static int column_axis(const Call *call) { return call->row->variant == CONVOLUTION ? 1 : COLUMNS; }
+
+/* Ones in place of `a`, with extent 1 on each axis along which their product with `b` would not vary. */
+static Value left_ones(Graph *g, const Call *call, const Node *a, const Node *b) {
+    Shape shape = a->shape;
+    Ints pads = attr_ints(call, "pads");
+    bool is_convolution = call->row->variant == CONVOLUTION,
+         is_uniform = !is_convolution || extent_product(b, 2, rank_of(b)) == 1;
+    for (int i = 0; i < pads.count; i++) is_uniform &= !pads.at[i];
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (axis != (is_convolution ? 1 : shape.rank - 1) && (is_uniform || !axis)) shape.dim[axis] = 1;
+    return filled(g, a->dtype, shape, 1);
+}
+
+static Value right_ones(Graph *g, const Call *call, const Node *b) {
+    Shape shape = b->shape;
+    if (shape.rank > 1 && attr_int(call, "group") <= 1)
+        shape.dim[call->row->variant == CONVOLUTION ? 0 : shape.rank - 1] = 1;
+    return filled(g, b->dtype, shape, 1);
+}
+
+/* (a - zero) b, as a b - zero (1 b): the operands keep their 8 bits, and the second term is usually a constant. */
+static Value left_centred_product(Graph *g, const Call *call, Value a, Value zero, Value b) {
+    Value sums = product(g, call, a, b);
+    zero = unless_zeros(g, zero, sums->dtype);
+    if (!zero) return sums;
+    return sub(g, sums, mul(g, product(g, call, left_ones(g, call, a, b), b), parameter(g, zero, sums, ROWS)));
+}
+
 static Value centred_product(Graph *g, const Call *call, Value a, Value a_zero, Value b, Value b_zero) {
-    if (call->row->variant == CONVOLUTION)
-        return convolve_forward(g, call, centred(g, a, a_zero, 1), centred(g, b, b_zero, 0));
     if (attr_int(call, "transA")) a = swap_last_axes(g, a);
     if (attr_int(call, "transB")) b = swap_last_axes(g, b);
-    return numpy_matmul(g, centred(g, a, a_zero, ROWS), centred(g, b, b_zero, COLUMNS));
+    Value sums = left_centred_product(g, call, a, a_zero, b), zero = unless_zeros(g, b_zero, sums->dtype);
+    if (!zero) return sums;
+    Value row_sums = left_centred_product(g, call, a, a_zero, right_ones(g, call, b));
+    return sub(g, sums, mul(g, row_sums, parameter(g, zero, sums, column_axis(call))));
 }
 
 static Value integer_product(Graph *g, const Call *call) {
@@ -51,8 +76,7 @@ static Value scaled_product(Graph *g, const Call *call, Value bias, Value y_scal
     bool is_convolution = call->row->variant == CONVOLUTION;
     Value sums = centred_product(g, call, in[A], in[A_ZERO], in[B], in[B_ZERO]);
     sums = add_optional(g, sums, bias && is_convolution ? per_channel(g, call, bias, sums) : bias);
-    Value scale =
-        mul(g, scale_of(g, in[A_SCALE], sums, ROWS), scale_of(g, in[B_SCALE], sums, is_convolution ? 1 : COLUMNS));
+    Value scale = mul(g, scale_of(g, in[A_SCALE], sums, ROWS), scale_of(g, in[B_SCALE], sums, column_axis(call)));
     scale = times(g, scale, alpha);
     return mul(g, cast(g, sums, SNUG_F32), y_scale ? divide(g, scale, scale_of(g, y_scale, sums, ROWS)) : scale);
 }
@@ -85,8 +109,8 @@ static Value in_floats(Graph *g, const Call *call) {
     Value *floats = NEW(g->pool, Value, op.n_inputs + MAX_NAMED_OPERANDS);
     for (int i = 0; i < op.n_inputs; i++, operand += 3) {
         REQUIRE(g, operand[1], "an operand has no scale");
-        floats[i] =
-            mul(g, cast(g, minus_zero(g, operand[0], operand[2], 0, SNUG_F32), SNUG_F32), to_scalar(g, operand[1]));
+        Value x = cast(g, operand[0], SNUG_F32), zero = unless_zeros(g, operand[2], SNUG_F32);
+        floats[i] = mul(g, zero ? sub(g, x, to_scalar(g, zero)) : x, to_scalar(g, operand[1]));
     }
     REQUIRE(g, op.n_inputs, "it has no operands");
     Call plain = {g->pool, find_row(&op), &op, floats, call->out};
