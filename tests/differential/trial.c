@@ -1,11 +1,15 @@
 #include "trial.h"
 
 #include <math.h>
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "../dice.h"
+#include "api/program.h"
+#include "backend/execute.h"
 #include "backend/solver.h"
+#include "formats/dump/survey.h"
 #include "graph/reference.h"
 
 enum { POISON = 0xFF }; /* NaN in every float type */
@@ -109,14 +113,39 @@ static void check(const Trial *t, snug_status status, const snug_error *error) {
     if (status) fail(t->pool, status, "%s", error->message);
 }
 
-static void **execute(const Trial *t, const snug_program *program, const void **given, bool in_place) {
+/* Before each stage, the arena's dead bytes are overwritten and, under ASan, made unreadable. */
+static void execute_in_stages(const Trial *t, const Execution *execution) {
+    const Plan *plan = execution->plan;
+    int64_t bytes = plan->main.arena_bytes;
+    char *arena = execution->arena, *before = NEW(t->pool, char, bytes);
+    Survey survey = survey_plan(t->pool, plan);
+    for (int stage = 0; stage < plan->main.n_stages; stage++) {
+        memcpy(before, arena, bytes);
+        memset(arena, POISON, bytes);
+        ASAN_POISON_MEMORY_REGION(arena, bytes);
+        for (int i = 0; i < survey.n_buffers; i++) {
+            const Buffer *b = survey.buffers[i].buffer;
+            if (b->class != BUFFER_TEMPORARY || stage < b->first || stage > b->last) continue;
+            ASAN_UNPOISON_MEMORY_REGION(arena + b->offset, b->size);
+            if (b->first < stage) memcpy(arena + b->offset, before + b->offset, b->size);
+        }
+        Block one = plan->main;
+        one.stages += stage;
+        one.n_stages = 1;
+        execute_block(execution, &one);
+        ASAN_UNPOISON_MEMORY_REGION(arena, bytes);
+    }
+}
+
+/* The first run is a caller's. The second has the pairs in place, and goes stage by stage. */
+static void **execute(const Trial *t, const snug_program *program, const void **given, bool second) {
     const void **inputs = pool_copy(t->pool, given, (int64_t)snug_input_count(program), sizeof *given);
     void **outputs = NEW(t->pool, void *, snug_output_count(program));
     for (size_t i = 0; i < snug_output_count(program); i++)
         outputs[i] = guarded(t, bytes_in(snug_output(program, i)), NULL);
     size_t n_pairs;
     const snug_inplace_pair *pairs = snug_inplace_pairs(program, &n_pairs);
-    for (size_t i = 0; in_place && i < n_pairs; i++) {
+    for (size_t i = 0; second && i < n_pairs; i++) {
         const snug_tensor *port = snug_output(program, pairs[i].output);
         Shape shape = shape_from(port->rank, port->shape);
         if (bytes_of(port->dtype, volume(&shape)) < bytes_in(port)) continue; /* its gaps would lose their poison */
@@ -124,7 +153,10 @@ static void **execute(const Trial *t, const snug_program *program, const void **
     }
     snug_error error;
     void *arena = guarded(t, round_up((int64_t)snug_arena_bytes(program), SNUG_ALIGNMENT), NULL);
-    check(t, snug_execute(program, inputs, outputs, arena, &error), &error);
+    if (second)
+        execute_in_stages(t, &(Execution){program->plan, inputs, outputs, program->persistent, arena});
+    else
+        check(t, snug_execute(program, inputs, outputs, arena, &error), &error);
     return outputs;
 }
 

@@ -20,7 +20,7 @@ typedef struct {
     void **outputs;
 } Outcome;
 
-/* Runs twice, and once more with the in-place pairs in one buffer. */
+/* Runs twice: the second time with each in-place pair in one buffer, and dead bytes poisoned before each stage. */
 Outcome run_trial(const Trial *trial, snug_options options);
 
 /* Also runs with another planner and thread count, which must give the same bits, with a forced solver, and under
