@@ -279,6 +279,7 @@ static void add_chains(Search *search, int end) {
     enum { MOST_BANDS = 1 << 18 }; /* each is a task in the plan */
     const Sequence *main = &search->planner->main;
     for (int i = 0; i < BANDINGS; i++) {
+        if (search->longest < BAND_SIZES && i / 2 % BAND_SIZES % 3) continue; /* a huge graph tries fewer sizes */
         Banding banding = {i / 2 / BAND_SIZES, SMALLEST_BAND << i / 2 % BAND_SIZES, i % 2};
         if (!banding.is_private) banding.pixels *= search->machine->threads;
         if (!is_worth_trying(search->planner, main->steps[end - 1], banding)) continue;

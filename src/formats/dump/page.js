@@ -17,7 +17,8 @@ function sizeText(bytes) {
 
 const timeText = (ms) => `${Number(ms.toPrecision(3))} ms`;
 const typeText = (tensor) => `${tensor.type} ${tensor.shape.join("\u00d7") || "scalar"}`;
-const workText = (step) => [step.detail, step.fused.join(" ")].filter(Boolean).join(" + ");
+const workText = (step) =>
+  [step.primitive !== "map" && step.detail, step.fused.join(" ")].filter(Boolean).join(" + ") || "copy";
 const listText = (names) => names.slice(0, 8).join(", ") + (names.length > 8 ? ` and ${names.length - 8} more` : "");
 
 // ---- The plan, with time counted in steps ----
@@ -102,7 +103,8 @@ function beginChart(canvas, view, across, up, caption) {
 
 function drawLabel(pen, text, left, right, middle) {
   const room = Math.floor((right - left - 6) / 6.5);
-  if (room >= 5) pen.fillText(text.length > room ? `\u2026${text.slice(1 - room)}` : text, (left + right) / 2, middle);
+  if (room < Math.min(text.length, 9)) return;
+  pen.fillText(text.length > room ? `\u2026${text.slice(1 - room)}` : text, (left + right) / 2, middle);
 }
 
 function drawBoxes({ pen, x, y }, view) {

@@ -1,0 +1,49 @@
+"""The limits of docs/limits.md, and graphs that are huge in one way or another."""
+
+import json
+
+import pytest
+from onednn_json import graph, op
+
+
+def tensor(number, *shape):
+    return {"id": number, "dtype": "f32", "shape": shape}
+
+
+def relu(*shape):
+    return json.dumps(graph(op(0, "ReLU", [tensor(0, *shape)], [{"id": 1}])))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        pytest.param('{"graph": [' + "{}," * 2**20 + "{}]}", "at most 1048576 ops", id="ops"),
+        pytest.param('{"graph": [{"id": ' + "[" * 100_000, "depth", id="nesting"),
+        pytest.param(relu(*[1] * 13), "the limit is 12", id="axes"),
+        pytest.param(relu(2**24, 2**24, 2), "2^48", id="elements"),
+    ],
+)
+def test_a_refusal_names_the_limit(snug, tmp_path, text, limit):
+    (tmp_path / "graph.json").write_text(text)
+    assert limit in snug("dump", "graph.json", status=1).stderr
+
+
+@pytest.mark.parametrize(("command", "size", "limit"), [("dump", 2**30, "1 GiB"), ("pack", 2**28, "256 MiB")])
+def test_a_file_that_is_too_large_is_not_read(snug, tmp_path, command, size, limit):
+    with (tmp_path / "sparse").open("w") as file:
+        file.write("{")
+        file.truncate(size + 1)
+    assert limit in snug(command, "sparse", status=1).stderr
+
+
+def test_a_plan_beyond_the_machine_can_be_dumped_but_not_run(snug, tmp_path):
+    products = [op(i, "MatMul", [tensor(i, 2**38, 64), tensor(9, 64, 64)], [{"id": i + 1}]) for i in range(3)]
+    (tmp_path / "graph.json").write_text(json.dumps(graph(*products)))
+    assert json.loads(snug("dump", "graph.json", "--format", "json").stdout)["arena_bytes"] >= 2**46
+    assert "more than the machine has" in snug("run", "graph.json", status=1).stderr
+
+
+def test_a_deep_graph_needs_no_stack(snug, tmp_path):
+    ops = [op(i, "SoftMax", [tensor(i, 2, 2)], [{"id": i + 1}]) for i in reversed(range(50_000))]
+    (tmp_path / "graph.json").write_text(json.dumps(graph(*ops)))
+    assert "50000 steps" in snug("dump", "graph.json").stdout
