@@ -73,6 +73,7 @@ typedef struct {
     double seconds;  /* by the cost model */
     double measured; /* by the tuning database, or 0 */
     double price;
+    Candidate candidate;
 } Bid;
 
 /* The step's time with what it brings along: copies, packing, and fetching its weights from memory. */
@@ -114,22 +115,27 @@ const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferen
 /* Timings count only if the cost model's own choice has one: they may all be of slower solvers than a new one. */
 static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, const char *forced) {
     Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
+    Pool *bids = pool_child(pool); /* the losers' states would outweigh the graph */
     for (Candidate c = {0}; next_candidate(&c);) {
         double measured = node->problem && c.solver->prim == node->prim
-                              ? stored_seconds(preferences->tuning, node->problem, candidate_key(pool, c))
+                              ? stored_seconds(preferences->tuning, node->problem, candidate_key(bids, c))
                               : 0;
         if (forced
                 ? !is_named(c, forced)
                 : (c.solver == &reference_solver && modelled.proposal.offer.run) || (c.solver->on_request && !measured))
             continue;
-        Bid bid = {.measured = measured};
-        if (ask_solver(pool, node, preferences, c, &bid.proposal)) continue;
+        Bid bid = {.measured = measured, .candidate = c};
+        if (ask_solver(bids, node, preferences, c, &bid.proposal)) continue;
         appraise(*node, &bid, preferences);
         if (bid.seconds + bid.price < modelled.seconds + modelled.price && (forced || !c.solver->on_request))
             modelled = bid;
         if (measured && measured + bid.price < timed.measured + timed.price) timed = bid;
     }
-    return modelled.measured ? timed.proposal : modelled.proposal;
+    pool_free(bids);
+    Bid best = modelled.measured ? timed : modelled;
+    Proposal proposal = {0};
+    if (best.proposal.offer.run) ask_solver(pool, node, preferences, best.candidate, &proposal);
+    return proposal;
 }
 
 static void add_pack(Graph *g, Value node, const Proposal *proposal) {
