@@ -55,18 +55,6 @@ const char *plan_epilogue(const Problem *problem, bool in_registers, Epilogue *e
     return NULL;
 }
 
-Finish finish_at(const Epilogue *e, const Job *job, const Shape *at, int axis) {
-    Finish finish = {.lo = e->lo, .hi = e->hi};
-    if (e->bias >= 0) finish.bias = floats_at(&job->in[e->bias], job->in[e->bias].offset + at->dim[at->rank - 1]);
-    if (e->addend >= 0) {
-        const Tensor *addend = &job->in[e->addend];
-        finish.addend = floats_at(addend, offset_at(addend, at));
-        finish.addend_stride = addend->strides[axis];
-        finish.addend_line_stride = axis ? addend->strides[axis - 1] : 0;
-    }
-    return finish;
-}
-
 void *take_registers(const Epilogue *e, Workspace *workspace) {
     const MapProgram *p = e->tail;
     return TAKE(workspace, float, p ? p->n_registers * p->register_lanes + p->n_slots * e->kernels->lanes : 0);

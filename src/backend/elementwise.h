@@ -19,7 +19,17 @@ const char *plan_epilogue(const Problem *problem, bool in_registers, Epilogue *e
 static inline uint32_t overwritable_addend(const Epilogue *e) { return e->addend < 0 ? 0 : 1U << e->addend; }
 
 /* For the result from element `at` on, with rows that step along `axis`. */
-Finish finish_at(const Epilogue *epilogue, const Job *job, const Shape *at, int axis);
+static inline Finish finish_at(const Epilogue *e, const Job *job, const Shape *at, int axis) {
+    Finish finish = {.lo = e->lo, .hi = e->hi};
+    if (e->bias >= 0) finish.bias = floats_at(&job->in[e->bias], job->in[e->bias].offset + at->dim[at->rank - 1]);
+    if (e->addend >= 0) {
+        const Tensor *addend = &job->in[e->addend];
+        finish.addend = floats_at(addend, offset_at(addend, at));
+        finish.addend_stride = addend->strides[axis];
+        finish.addend_line_stride = axis ? addend->strides[axis - 1] : 0;
+    }
+    return finish;
+}
 
 void *take_registers(const Epilogue *epilogue, Workspace *workspace);
 double tail_seconds(const Epilogue *epilogue, const Box *box);

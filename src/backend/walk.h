@@ -27,7 +27,12 @@ typedef struct {
 } Runs;
 
 Runs first_run(const Box *box, const Tensor *tensors, int count);
-static inline bool next_run(Runs *runs) { return next_index(&runs->rest, &runs->at); }
+
+/* After the last, goes back to the first and returns false. The column in `at` is the caller's to change. */
+static inline bool next_run(Runs *runs) {
+    runs->at.dim[runs->at.rank - 1] = runs->rest.axis[runs->at.rank - 1].lo;
+    return next_index(&runs->rest, &runs->at);
+}
 
 enum { BATCH, DEPTH, HEIGHT, WIDTH, CHANNEL, IMAGE_RANK };
 

@@ -104,23 +104,3 @@ Box whole_box(const Shape *shape) {
     for (int axis = 0; axis < shape->rank; axis++) box.axis[axis].hi = shape->dim[axis];
     return box;
 }
-
-Shape box_start(const Box *box) {
-    Shape index = {.rank = box->rank};
-    for (int axis = 0; axis < box->rank; axis++) index.dim[axis] = box->axis[axis].lo;
-    return index;
-}
-
-int64_t box_volume(const Box *box) {
-    int64_t product = 1;
-    for (int axis = 0; axis < box->rank; axis++) product *= max64(length(box->axis[axis]), 0);
-    return product;
-}
-
-bool next_index(const Box *box, Shape *index) {
-    for (int axis = index->rank - 1; axis >= 0; axis--) {
-        if (++index->dim[axis] < box->axis[axis].hi) return true;
-        index->dim[axis] = box->axis[axis].lo;
-    }
-    return false;
-}

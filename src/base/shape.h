@@ -53,11 +53,27 @@ typedef struct {
 } Box;
 
 Box whole_box(const Shape *shape);
-Shape box_start(const Box *box);
-int64_t box_volume(const Box *box);
+
+static inline Shape box_start(const Box *box) {
+    Shape index = {.rank = box->rank};
+    for (int axis = 0; axis < box->rank; axis++) index.dim[axis] = box->axis[axis].lo;
+    return index;
+}
+
+static inline int64_t box_volume(const Box *box) {
+    int64_t product = 1;
+    for (int axis = 0; axis < box->rank; axis++) product *= max64(length(box->axis[axis]), 0);
+    return product;
+}
 
 /* Steps `index` through the box in row-major order, over its first index->rank axes. False after the last. */
-bool next_index(const Box *box, Shape *index);
+static inline bool next_index(const Box *box, Shape *index) {
+    for (int axis = index->rank - 1; axis >= 0; axis--) {
+        if (++index->dim[axis] < box->axis[axis].hi) return true;
+        index->dim[axis] = box->axis[axis].lo;
+    }
+    return false;
+}
 
 /* Element [i][j]... is number `offset + i * strides[0] + j * strides[1] + ...` of `data`. A sliding window holds only
  * some rows of its tensor, so `offset` may be negative. */

@@ -20,9 +20,27 @@ typedef struct {
     uintptr_t at, step;
 } Prefetcher;
 
+INLINE void prefetch_tile(const float *row, int64_t stride, int rows, int vectors, bool for_writing) {
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < vectors * LANES; j += CACHE_LINE / sizeof *row) for_writing
+            ? __builtin_prefetch(row + j, 1)
+            : __builtin_prefetch(row + j);
+        ADVANCE(row, stride);
+    }
+}
+
 INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetcher *prefetcher) {
     vf32 sums[MAX_ROWS * PANEL_VECTORS];
-    UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] = splat(0);
+    const Finish *f = &g->finish;
+    int last = (int)g->n - (vectors - 1) * LANES;
+    UNROLL for (int j = 0; j < vectors; j++) {
+        vf32 bias = f->bias ? load_some(f->bias + j * LANES, j == vectors - 1 ? last : LANES) : splat(0);
+        UNROLL for (int i = 0; i < rows; i++) sums[i * vectors + j] = bias;
+    }
+    const float *addend = moved(f->addend, row * f->addend_stride);
+    float *c = g->c + row * g->c_row;
+    prefetch_tile(c, g->c_row, rows, vectors, true);
+    if (addend && addend != c) prefetch_tile(addend, f->addend_stride, rows, vectors, false);
     const float *b = g->b;
     uintptr_t upcoming = prefetcher->at;
     for (int64_t tap = 0; tap < g->taps; tap++) {
@@ -48,13 +66,10 @@ INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetch
         }
     }
     prefetcher->at = upcoming;
-    const Finish *f = &g->finish;
-    const float *addend = moved(f->addend, row * f->addend_stride);
-    int last = (int)g->n - (vectors - 1) * LANES;
     if (last == LANES)
-        finish_tile(sums, rows, rows, vectors, LANES, f, f->bias, addend, g->c + row * g->c_row, g->c_row);
+        finish_tile(sums, rows, rows, vectors, LANES, f, NULL, addend, c, g->c_row);
     else
-        finish_tile(sums, rows, rows, vectors, last, f, f->bias, addend, g->c + row * g->c_row, g->c_row);
+        finish_tile(sums, rows, rows, vectors, last, f, NULL, addend, c, g->c_row);
 }
 
 /* Computes `tiles` tiles from `row` on. */

@@ -12,7 +12,7 @@ kernel_sources = files(
 
 isa_flags = {'baseline': []}
 if host_machine.cpu_family() == 'x86_64'
-  isa_flags += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma']}
+  isa_flags += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma', '-mprfchw']}
 endif
 
 # The kernels are vectorised and unrolled by hand, so the compiler's own attempts only cost time. They also fuse

@@ -2,7 +2,7 @@
  * any layout and with its padding; there a whole row of the filter reads consecutive floats. */
 #include "backend/solvers/geometry.h"
 
-enum { MAX_CHANNELS = 8, STRIP_PIXELS = 256 };
+enum { MAX_CHANNELS = 8, STRIP_PIXELS = 512 };
 
 typedef struct {
     Epilogue epilogue;

@@ -69,11 +69,10 @@ void replace_pack(Panels *p, int64_t size, bool (*run)(const Job *job), const vo
     proposal->pack.state = state;
 }
 
-/* Small weights stay in cache whatever the block, and a small block keeps the rows there too. Large ones are read once
- * per block. */
+/* Enough to spread the cost of a block, and of reading large weights again, and few enough to stay in cache. */
 int64_t block_rows(const Panels *p) {
-    enum { SMALL_WEIGHTS = 32 << 10, FEW_ROWS = 64, MANY_ROWS = 256 };
-    return p->taps * p->depth * p->columns * p->groups <= SMALL_WEIGHTS ? FEW_ROWS : MANY_ROWS;
+    enum { FEWEST_ROWS = 256, BLOCK_FLOATS = 32 << 10 };
+    return max64(BLOCK_FLOATS / ((p->depth + p->columns) * p->groups), FEWEST_ROWS);
 }
 
 int64_t spare_floats(const Panels *p) { return min64(p->depth, DEPTH_BLOCK) * p->width; }
@@ -85,34 +84,31 @@ typedef struct {
     bool is_first, is_last;
 } Part;
 
-static void multiply_runs(const Job *job, Runs runs, int64_t rows, const Epilogue *epilogue, const LeftOperand *left,
-                          const Part *part) {
-    Gemm gemm = part->gemm;
-    int last = runs.at.rank - 1;
-    gemm.m = runs.rows;
-    gemm.c_row = job->out->strides[runs.axis];
-    gemm.upcoming_bytes = gemm.upcoming_bytes * runs.rows / rows;
+/* Changes the structures in place: copying one that was just written waits for all of the last tile's stores. */
+static void multiply_runs(const Job *job, Runs *runs, const Epilogue *epilogue, const LeftOperand *left, Part *part) {
+    Gemm *gemm = &part->gemm;
+    int last = runs->at.rank - 1;
     int64_t row = 0;
     do {
-        Shape at = runs.at;
         if (left->matrix) {
-            at.dim[last] = part->depth;
-            gemm.a = floats_at(left->matrix, offset_at(left->matrix, &at) + part->tap * left->tap_stride);
-            gemm.a_row = left->matrix->strides[runs.axis];
-            gemm.a_step = left->matrix->strides[last];
+            runs->at.dim[last] = part->depth;
+            gemm->a = floats_at(left->matrix, offset_at(left->matrix, &runs->at) + part->tap * left->tap_stride);
         } else {
-            gemm.rows = left->rows + part->tap * left->tap_stride + row;
-            gemm.a_row = part->depth;
+            gemm->rows = left->rows + part->tap * left->tap_stride + row;
+            gemm->a_row = part->depth;
         }
-        at.dim[last] = part->column;
-        gemm.c = floats_at(job->out, offset_at(job->out, &at));
-        gemm.finish = part->is_first ? finish_at(epilogue, job, &at, runs.axis) : (Finish){NULL, gemm.c, gemm.c_row};
-        gemm.finish.lo = part->is_last ? epilogue->lo : -INFINITY;
-        gemm.finish.hi = part->is_last ? epilogue->hi : INFINITY;
-        epilogue->kernels->gemm(&gemm);
-        if (gemm.upcoming) gemm.upcoming = (const char *)gemm.upcoming + gemm.upcoming_bytes;
-        row += runs.rows;
-    } while (next_run(&runs));
+        runs->at.dim[last] = part->column;
+        gemm->c = floats_at(job->out, offset_at(job->out, &runs->at));
+        if (part->is_first)
+            gemm->finish = finish_at(epilogue, job, &runs->at, runs->axis);
+        else
+            gemm->finish = (Finish){NULL, gemm->c, gemm->c_row};
+        gemm->finish.lo = part->is_last ? epilogue->lo : -INFINITY;
+        gemm->finish.hi = part->is_last ? epilogue->hi : INFINITY;
+        epilogue->kernels->gemm(gemm);
+        if (gemm->upcoming) gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
+        row += runs->rows;
+    } while (next_run(runs));
 }
 
 static void pack_part(const Job *job, const Panels *p, Shape at, Part *part, float *spare) {
@@ -131,9 +127,17 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
     Tensor stepped[] = {*job->out, epilogue->addend < 0 ? *job->out : job->in[epilogue->addend],
                         left->matrix ? *left->matrix : *job->out};
     Runs runs = first_run(block, stepped, COUNT(stepped));
-    int64_t rows = rows_of(block), depth_step = ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
+    int64_t n_runs = box_volume(&runs.rest), depth_step = ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
     int64_t tap_step = max64(DEPTH_BLOCK / p->depth, 1);
-    Part part = {.gemm = {.a_tap = left->tap_stride, .a_step = 1, .b_step = p->width}};
+    Part part = {.gemm = {.m = runs.rows,
+                          .a_tap = left->tap_stride,
+                          .a_step = 1,
+                          .b_step = p->width,
+                          .c_row = job->out->strides[runs.axis]}};
+    if (left->matrix) {
+        part.gemm.a_row = left->matrix->strides[runs.axis];
+        part.gemm.a_step = left->matrix->strides[block->rank - 1];
+    }
     for (part.column = columns_of(block).lo; part.column < columns_of(block).hi; part.column += part.gemm.n) {
         int64_t group = part.column / p->columns, within = part.column % p->columns;
         int64_t panel = job->in[1].offset + (group * panels_per_group(p) + within / p->width) * p->size;
@@ -152,9 +156,9 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
                     part.gemm.b =
                         floats_at(&job->in[1], panel + ((left->first_tap + part.tap) * p->depth + k) * p->width);
                     part.gemm.upcoming = part.gemm.b + floats;
-                    part.gemm.upcoming_bytes = floats * (int64_t)sizeof(float);
+                    part.gemm.upcoming_bytes = floats * (int64_t)sizeof(float) / n_runs;
                 }
-                multiply_runs(job, runs, rows, epilogue, left, &part);
+                multiply_runs(job, &runs, epilogue, left, &part);
             }
         }
     }
@@ -164,7 +168,7 @@ static double panel_cycles(const Kernels *kernels, int64_t rows, int64_t columns
     enum { LATENCY = 4, PER_TILE = 20, PER_CALL = 50 };
     int64_t vectors = ceil_div(columns, kernels->lanes), tiles = ceil_div(rows, kernels->tile_rows[vectors]);
     double sums = (double)(rows * vectors), loads = (double)(rows + tiles * (vectors + 1));
-    return (double)depth * fmax(fmax(sums, loads) / 2, (double)(LATENCY * tiles)) + sums +
+    return (double)depth * fmax(fmax(sums, 1.15 * loads) / 2, (double)(LATENCY * tiles)) + 2 * sums +
            (double)(PER_TILE * tiles + PER_CALL);
 }
 
