@@ -1,4 +1,7 @@
 sources += files(
+  'solvers/lookahead.c',
+  'solvers/winograd_fill.c',
+  'solvers/winograd_repair.c',
   'blas.c',
   'choose.c',
   'cpu.c',

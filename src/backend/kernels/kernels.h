@@ -85,6 +85,8 @@ typedef struct {
                                  const Finish *finish);
 } WinogradForm;
 
+enum { FUSED_TILES = 4, FUSED_SLICE = 32 };
+
 /* For a weight gradient: its taps are the outputs, and a tile of dy, which starts at its corner, is the filter. */
 typedef struct {
     WinogradAxis axis[2];
@@ -134,6 +136,9 @@ typedef struct {
     void (*depthwise)(const WindowRow *row);
     void (*pool)(const WindowRow *row, Opcode op); /* OP_ADD or OP_MAX; no weights and no finish */
     const WinogradForm *winograd_forms;            /* ends with an empty one */
+    /* All the GEMMs of form 0, whose points lie the given strides apart, for FUSED_TILES rows of FUSED_SLICE and one
+     * vector of columns. b is the filter, which is transformed in registers. NULL where those are too few. */
+    void (*winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point);
     const GradientForm *gradient_forms;
     void (*byte_gemm)(const ByteGemm *gemm);
     void (*group_gemm)(const GroupGemm *gemm);

@@ -146,6 +146,7 @@ void KERNEL(gemm)(const Gemm *gemm);
 void KERNEL(byte_gemm)(const ByteGemm *gemm);
 void KERNEL(group_gemm)(const GroupGemm *gemm);
 void KERNEL(group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);
+void KERNEL(winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point);
 void KERNEL(depthwise)(const WindowRow *row);
 void KERNEL(pool)(const WindowRow *row, Opcode op);
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,

@@ -14,6 +14,7 @@ const Kernels KERNEL(kernels) = {
     .byte_gemm = KERNEL(byte_gemm),
     .group_gemm = KERNEL(group_gemm),
     .group_gradient = KERNEL(group_gradient),
+    .winograd_fused = REGISTERS >= 32 ? KERNEL(winograd_fused) : NULL,
     .map = KERNEL(map),
     .copy = KERNEL(copy),
     .accumulate = KERNEL(accumulate),

@@ -205,6 +205,42 @@ INLINE uint32_t transform_output(WinogradAxis down, WinogradAxis across, const f
 EACH_FORM(DEFINE_FORM)
 const WinogradForm KERNEL(winograd_forms)[] = {EACH_FORM(LIST_FORM){{{0}}}};
 
+/* The points of one column. Of each transform across, the compiler keeps only the part that gives that column. */
+INLINE void multiply_column(const Gemm *g, WinogradAxis axis, int column, int64_t a_point, int64_t c_point) {
+    int taps = axis.points - axis.outputs + 1;
+    vf32 sums[MAX_POINTS][FUSED_TILES], line[MAX_POINTS], half[MAX_POINTS], u[MAX_POINTS];
+    const float *a[MAX_POINTS], *w = g->b;
+    UNROLL for (int i = 0; i < axis.points; i++) {
+        a[i] = g->a + (column * axis.points + i) * a_point;
+        UNROLL for (int tile = 0; tile < FUSED_TILES; tile++) sums[i][tile] = splat(0);
+    }
+    int64_t fetched = taps * taps * LANES / axis.points;
+    const float *upcoming = (const float *)g->upcoming + column * g->depth * fetched;
+    for (int64_t k = 0; k < g->depth; k++, w += taps * taps * LANES, upcoming += fetched) {
+        UNROLL for (int at = 0; at < fetched; at += LANES) __builtin_prefetch(upcoming + at, 0, 2);
+        UNROLL for (int i = 0; i < taps; i++) {
+            UNROLL for (int j = 0; j < taps; j++) line[j] = load(w + (i * taps + j) * LANES);
+            transform_weight_line(axis, line, u);
+            half[i] = u[column];
+        }
+        transform_weight_line(axis, half, u);
+        UNROLL for (int i = 0; i < axis.points; i++) {
+            UNROLL for (int tile = 0; tile < FUSED_TILES; tile++) sums[i][tile] =
+                multiply_add(splat(a[i][tile * FUSED_SLICE + k]), u[i], sums[i][tile]);
+        }
+    }
+    UNROLL for (int i = 0; i < axis.points; i++) {
+        int64_t at = (column * axis.points + i) * c_point;
+        finish_tile(sums[i], FUSED_TILES, FUSED_TILES, 1, LANES, &(Finish){.addend_stride = LANES, -INFINITY, INFINITY},
+                    NULL, moved(g->finish.addend, at), g->c + at, LANES);
+    }
+}
+
+void KERNEL(winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point) {
+    UNROLL for (int column = 0; column < 6; column++) if (REGISTERS >= 32)
+        multiply_column(gemm, (WinogradAxis){6, 4}, column, a_point, c_point);
+}
+
 /* ---- Weight gradients ---- */
 
 INLINE void transform_gradient_vector(WinogradAxis down, WinogradAxis across, const float *dy, const Patch *patch,

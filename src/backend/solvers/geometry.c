@@ -153,3 +153,14 @@ void point_block(const Windows *windows, const Tensor *x, const float *zeros, co
         rows += count;
     } while (next_index(block, &at));
 }
+
+Box input_box(const Geometry *geometry, const Box *box) {
+    Box input = whole_box(&geometry->input);
+    for (int axis = BATCH; axis <= WIDTH; axis++) {
+        Taps taps = geometry->classes->taps[axis];
+        input.axis[axis] =
+            (Span){max64(tap_position(taps, box->axis[axis].lo, 0), 0),
+                   min64(tap_position(taps, box->axis[axis].hi - 1, taps.size - 1) + 1, input.axis[axis].hi)};
+    }
+    return input;
+}

@@ -50,6 +50,9 @@ static inline int64_t tap_position(Taps taps, int64_t output, int64_t tap) {
     return output * taps.stride + tap * taps.dilation - taps.pad;
 }
 
+/* The input that a box of the result needs, if there is one class. */
+Box input_box(const Geometry *geometry, const Box *box);
+
 static inline bool is_inside(int64_t position, int64_t extent) { return (uint64_t)position < (uint64_t)extent; }
 
 static inline float *pixel_at(const Tensor *t, int64_t n, int64_t d, int64_t h, int64_t w) {

@@ -1,0 +1,30 @@
+#include "backend/solvers/lookahead.h"
+
+/* Those of the box's first plane, unless they are mostly gaps. */
+static Lines lines_of(const Tensor *t, const Box *box) {
+    int64_t pixels = length(box->axis[WIDTH]), channels = length(box->axis[CHANNEL]);
+    int64_t floats = (pixels - 1) * t->strides[WIDTH] + channels;
+    if (!box_volume(box) || floats <= 0 || floats > 2 * pixels * channels) return (Lines){0};
+    Shape first = box_start(box);
+    return (Lines){floats_at(t, offset_at(t, &first)), length(box->axis[HEIGHT]), t->strides[HEIGHT], floats};
+}
+
+Lookahead plan_lookahead(const Job *job, const Box *result, const Box *input, int64_t calls) {
+    Lines a = lines_of(job->out, result), b = lines_of(job->in, input);
+    /* The last portion of each line is short. */
+    return (Lookahead){
+        {a, b}, .portion = ceil_div(a.count * a.floats + b.count * b.floats, max64(calls - a.count - b.count, 1))};
+}
+
+void take_portion(Lookahead *lookahead, Gemm *gemm) {
+    while (lookahead->box < COUNT(lookahead->boxes) && !lookahead->boxes[lookahead->box].count) lookahead->box++;
+    if (lookahead->box == COUNT(lookahead->boxes)) return;
+    Lines *lines = &lookahead->boxes[lookahead->box];
+    gemm->upcoming = lines->first + lookahead->done;
+    gemm->upcoming_bytes = min64(lookahead->portion, lines->floats - lookahead->done) * (int64_t)sizeof(float);
+    lookahead->done += lookahead->portion;
+    if (lookahead->done < lines->floats) return;
+    lookahead->done = 0;
+    lines->first += lines->stride;
+    lines->count--;
+}
