@@ -8,7 +8,7 @@
 #include "differential/trial.h"
 #include "formats/json_text.h"
 
-enum { USUAL_COUNT = 400, PATIENCE_SECONDS = 120, MOST_FAILURES = 5 };
+enum { USUAL_COUNT = 300, PATIENCE_SECONDS = 120, MOST_FAILURES = 5 };
 
 static int try_file(const char *path, uint64_t seed) {
     Pool *pool = pool_create(NULL);

@@ -5,7 +5,7 @@
 #include "../dice.h"
 #include "sketch.h"
 
-enum { MAX_WIRES = 64, MAX_ELEMENTS = 60000, MAX_PRODUCTS = 1500000 };
+enum { MAX_WIRES = 64, MAX_ELEMENTS = 60000, MAX_PRODUCTS = 4000000 };
 
 typedef struct {
     Sketch *s;
@@ -216,7 +216,7 @@ static Wire *pooled(Maker *m, Wire *x) {
 }
 
 static Wire *multiplied(Maker *m, Wire *x) {
-    if (!is_real(x, 1) || volume(&x->shape) * 70 > MAX_PRODUCTS) return NULL;
+    if (!is_real(x, 1) || volume(&x->shape) * 200 > MAX_PRODUCTS) return NULL;
     int rank = x->shape.rank;
     if (rank < 2 || x->shape.dim[rank - 2] > 70 || !one_in(m->dice, 4)) {
         Shape shape = SHAPE(last(x), last(x) <= 70 && one_in(m->dice, 2) ? last(x) : width(m));
@@ -255,16 +255,18 @@ static Wire *reduced(Maker *m, Wire *x) {
 
 /* ---- Graphs ---- */
 
-typedef enum { ODD, IMAGES, TOKENS, FLAVOURS } Flavour;
+typedef enum { ODD, IMAGES, TOKENS, TALL_IMAGES, FLAVOURS } Flavour;
 
 static const struct {
     Wire *(*apply)(Maker *m, Wire *x);
     int odds[FLAVOURS];
 } moves[] = {
-    {unary, {12, 20, 14}},   {binary, {16, 20, 20}},   {select_between, {3, 1, 1}}, {cast, {5, 1, 2}},
-    {transposed, {9, 1, 4}}, {reshaped, {9, 1, 4}},    {sliced, {9, 3, 3}},         {expanded, {3, 0, 1}},
-    {joined, {9, 8, 4}},     {padded, {2, 2, 1}},      {gathered, {2, 0, 1}},       {convolved, {6, 44, 1}},
-    {pooled, {3, 10, 1}},    {multiplied, {5, 1, 28}}, {normalised, {5, 5, 14}},    {reduced, {5, 1, 2}},
+    {unary, {12, 20, 14, 10}}, {binary, {16, 20, 20, 14}},  {select_between, {3, 1, 1, 0}},
+    {cast, {5, 1, 2, 0}},      {transposed, {9, 1, 4, 0}},  {reshaped, {9, 1, 4, 0}},
+    {sliced, {9, 3, 3, 1}},    {expanded, {3, 0, 1, 0}},    {joined, {9, 8, 4, 5}},
+    {padded, {2, 2, 1, 1}},    {gathered, {2, 0, 1, 0}},    {convolved, {6, 44, 1, 60}},
+    {pooled, {3, 10, 1, 8}},   {multiplied, {5, 1, 28, 0}}, {normalised, {5, 5, 14, 2}},
+    {reduced, {5, 1, 2, 0}},
 };
 
 static Wire *random_move(Maker *m, Flavour flavour, Wire *x) {
@@ -276,10 +278,11 @@ static Wire *random_move(Maker *m, Flavour flavour, Wire *x) {
 }
 
 static Shape input_shape(Maker *m, Flavour flavour) {
-    const Shape most[] = {SHAPE(6, 5, 7, 6, 3), SHAPE(3, 20, 48, 24), SHAPE(3, 90, 70)};
+    const Shape most[] = {SHAPE(6, 5, 7, 6, 3), SHAPE(3, 20, 48, 24), SHAPE(3, 90, 70), SHAPE(2, 12, 60, 14)};
     Shape shape = most[flavour];
     if (flavour == ODD) shape.rank = roll(m->dice, 0, shape.rank);
     for (int axis = 0; axis < shape.rank; axis++) shape.dim[axis] = roll(m->dice, 1, shape.dim[axis]);
+    if (flavour == TALL_IMAGES) shape.dim[2] += 60; /* many bands, so that windows slide */
     if (flavour != ODD && one_in(m->dice, 2)) shape.dim[0] = 1;
     return shape;
 }
@@ -296,7 +299,8 @@ json_t *random_graph(Pool *pool, uint64_t seed) {
 
     int n_inputs = m.n_wires, wanted = n_inputs + roll(&dice, 1, 20);
     for (int tries = 0; m.n_wires < wanted && (tries < 100 || m.n_wires == n_inputs); tries++) {
-        Wire *x = m.wires[one_in(&dice, 5) ? roll(&dice, 0, m.n_wires - 1) : m.n_wires - 1];
+        Wire *x =
+            m.wires[one_in(&dice, flavour == TALL_IMAGES ? 12 : 5) ? roll(&dice, 0, m.n_wires - 1) : m.n_wires - 1];
         if (volume(&x->shape) > MAX_ELEMENTS && m.n_wires > n_inputs) continue;
         Wire *y = random_move(&m, flavour, x);
         if (y) m.wires[m.n_wires++] = y;
