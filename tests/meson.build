@@ -5,6 +5,7 @@ c_tests = [
   'model',
   'place',
   'reference',
+  'solvers',
   'schedule',
   'shadow',
   'verify',
@@ -23,7 +24,7 @@ endif
 
 foreach name : c_tests
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka])
-  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive'])
+  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB='])
 endforeach
 
 # These compile and run sketched graphs against the reference.
@@ -32,6 +33,6 @@ differential = static_library('differential', 'differential/random_graph.c', 'di
 foreach name : ['memory', 'random']
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka],
                        link_with: differential)
-  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive'])
+  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB='])
 endforeach
 test('ops_manual', executable('ops_manual', 'ops_manual.c', dependencies: snug_internal), args: files('../docs/ops.md'))

@@ -74,3 +74,132 @@ def test_narrow_floats_with_odd_counts(snug, tmp_path):
     results = solve(snug, random_batch(tmp_path, 0, 50, "f16 bf16 bf16:bf16:f32"), "-F", 0, "-b", 1)
     assert {result["dtype"] for result in results} == {"f16", "bf16"}
     assert not any(name == "reference" for _, name in ran(results))
+
+
+def test_long_sums_stay_accurate(snug):
+    results = solve(snug, "mb1ic16oc16ih800kh3", "mb1ic2048oc16ih6kh3ph1", "-F", 5, "-I", "NHWC", "-O", "NHWC")
+    assert ("backward-weights", "gradient_winograd:0") in ran(results)
+
+
+def test_the_corpus(snug, corpus):
+    """Its largest problems take minutes in the reference: docs/convolution.md has the command for all of them."""
+    files = [
+        corpus / "conv-shapes" / f"shapes_{name}" for name in ("basic", "dilated", "large_padding", "mobilenet_dw")
+    ]
+    results = solve(snug, *files, "--max-batch", 1, "-F", 0)
+    assert len(results) == 3 * sum(line[0] not in "#\n" for path in files for line in path.read_text().splitlines(True))
+    assert not any(name == "reference" for _, name in ran(results))
+
+
+# ---- MIOpenDriver's command lines ----
+
+
+def axes_of(result):
+    return [[axis[key] for key in ("in", "out", "kernel", "stride", "dilation", "pad")] for axis in result["axes"]]
+
+
+def test_a_line_from_a_log(snug):
+    line = "-n 2 -c 8 -H 17 -W 9 -k 4 -y 1 -x 7 -p 0 -q 3 -u 2 -v 1 -m conv -g 2 -F 6 -t 1 --in_layout NHWC -O NHWC"
+    for results in (
+        solve(snug, *line.split(), command="convbfp16"),
+        solve(snug, "bin/MIOpenDriver", "convbfp16", *line.split()),
+    ):
+        assert [result["direction"] for result in results] == ["backward-data", "backward-weights"]
+        assert (results[0]["dtype"], results[0]["layout"], results[0]["groups"]) == ("bf16", "channels last", 2)
+        assert axes_of(results[0]) == [[17, 9, 1, 2, 1, 0], [9, 9, 7, 1, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "axes"),
+    [
+        ("", [[32, 30, 3, 1, 1, 0]] * 2),
+        ("-H 8 -W 7 -u 2 -v 2 -z same", [[8, 3, 3, 2, 1, 0], [7, 4, 3, 2, 1, 1]]),
+        ("-H 8 -W 7 -p 1 -q 1 -z valid", [[8, 6, 3, 1, 1, 0], [7, 5, 3, 1, 1, 0]]),
+        ("-H 5 -W 4 -m trans -u 2 -p 1 -Y 1 -j 2 -b 1", [[5, 10, 3, 2, 1, 1], [4, 8, 3, 1, 2, 0]]),
+        ("-_ 3 -! 9 -@ 2 -$ 1 -# 3 -^ 2 -H 3 -W 4", [[9, 3, 2, 3, 2, 1], [3, 1, 3, 1, 1, 0], [4, 2, 3, 1, 1, 0]]),
+    ],
+)
+def test_miopen_geometry(snug, flags, axes):
+    assert [axes_of(result) for result in solve(snug, "-n", 1, *flags.split())] == [axes] * 3
+
+
+def test_the_table_says_why_a_solver_declines(snug):
+    table = snug("convint8", "-n", 1, "-F", 1).stdout
+    assert "* int8_conv" in table and "declines: the problem is not in f32" in table
+    table = snug("conv", "-n", 1, "-F", 1, "--exact", "--solver", "winograd").stdout
+    assert "exact math mode" in table and "implicit_gemm" not in table
+
+
+# ---- benchdnn's descriptors and batch files ----
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "axes"),
+    [
+        ("ic3oc4iw9kw3", [[9, 7, 3, 1, 1, 0]]),
+        ('ic3ih24oc4oh12kh7sh2ph3n"conv1*2"', [[24, 12, 7, 2, 1, 3]] * 2),
+        ("ic3oc4_ih8oh8kh3dh1", [[8, 8, 3, 1, 2, 2]] * 2),
+        ("ic3oc4_ih8iw8kh3kw3sh2", [[8, 3, 3, 2, 1, 0], [8, 6, 3, 1, 1, 0]]),
+        ("ic3oc4_iw20ow4kw3sw2", [[20, 4, 3, 2, 1, -5]]),
+        ("ic3oc4_id4kd1kd2", [[4, 3, 2, 1, 1, 0]] * 3),
+    ],
+)
+def test_descriptors(snug, descriptor, axes):
+    (result,) = solve(snug, descriptor)
+    assert (axes_of(result), result["batch"], result["direction"]) == (axes, 2, "forward")
+    assert axes_of(solve(snug, result["descriptor"])[0]) == axes
+
+
+def test_batch_files(snug, tmp_path):
+    (tmp_path / "sets").mkdir()
+    (tmp_path / "sets/shapes").write_bytes(b'\xef\xbb\xbf# one\r\n\r\nic1oc2\\\r\n  iw5kw3n"a#1" # and a comment\r\n')
+    (tmp_path / "sets/all").write_text(
+        "--mb=3 --dir=BWD_D,bwd_wb --batch=shapes\n--reset --skip-impl=ref --batch=shapes"
+    )
+    process = snug("conv", "--json", "--batch=sets/all", "--dt=f16")
+    results = [json.loads(line) for line in process.stdout.splitlines()]
+    assert [(r["name"], r["batch"], r["direction"], r["dtype"]) for r in results] == [
+        ("a#1", 3, "backward-data", "f16"),
+        ("a#1", 3, "backward-weights", "f16"),
+        ("a#1", 2, "forward", "f16"),
+    ]
+    assert "sets/all:2: '--skip-impl=ref': this option is ignored" in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ic1oc1iw3kw1\nic3oc4ih8kh3sw2", "list:2: 'ic3oc4ih8kh3sw2': iw, kw and sw must be positive"),
+        ("ic3oc4id8kd3ih8kh3", "iw, kw and sw must be positive"),
+        ("ic3oc4", "no spatial axis"),
+        ("ic3ih8kh3", "ic and oc must be given"),
+        ("ic3oc4ih2kh5", "leave no output along h"),
+        ("ic3oc4ih8kh3xy1", "no key of a descriptor starts 'xy1'"),
+        ("ic3oc99999999999ih8kh3", "expected a number"),
+        ("g2ic3oc4ih8kh3", "cannot form 2 groups"),
+        ("ic2000000000oc1id2000000000kd1", "overflows"),
+        ("--dt=f64 ic3oc4ih8kh3", "--dt=f64 is not supported"),
+        ("--batch=list", "nest over 16 deep"),
+        ("--batch=missing", "missing"),
+        ("ic3oc4\\", "ends after a backslash"),
+        ("# nothing", "describe no problem"),
+    ],
+)
+def test_bad_batch_files(snug, tmp_path, text, message):
+    (tmp_path / "list").write_text(text)
+    assert message in snug("conv", "list", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("-u 0", 2, "--conv_stride_h takes a whole number from 1"),
+        ("-H 2", 2, "no output along h"),
+        ("-I CHWN", 2, "--in_layout takes"),
+        ("-c 4 ic3oc4ih8kh3", 2, "--in_channels cannot be combined"),
+        ("-d x.bin", 1, "--in_data x.bin is not supported"),
+        ("--solver fast", 1, "there is no solver 'fast'"),
+    ],
+)
+def test_bad_flags(snug, flags, status, message):
+    assert message in snug("conv", *flags.split(), status=status).stderr

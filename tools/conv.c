@@ -175,10 +175,14 @@ static void print_json(const Case *c, const Result *results, int count) {
 
 /* ---- The command ---- */
 
+/* The rewrites may add one of a single pixel. */
 static const Node *conv_in(const Graph *g) {
+    const Node *largest = NULL;
     EACH_NODE (node, g)
-        if (node->prim == PRIM_CONV) return node;
-    fail(g->pool, SNUG_INTERNAL, "the convolution was optimised away");
+        if (node->prim == PRIM_CONV && !node->constant && (!largest || volume(&node->shape) >= volume(&largest->shape)))
+            largest = node;
+    if (!largest) fail(g->pool, SNUG_INTERNAL, "the convolution was optimised away");
+    return largest;
 }
 
 /* A row per variant that accepts, or else one that says why the solver declines. */

@@ -33,8 +33,43 @@ static Value multiply_in_floats(Graph *g, const Node *conv) {
     return cast(g, y, conv->dtype);
 }
 
+/* The outputs along a spatial axis that have a tap within the input's extent. */
+static Span touching_input(const Node *conv, int axis) {
+    Taps taps = conv->conv.taps[axis - 1];
+    int64_t extent = conv->shape.dim[axis],
+            lo = clamp64(ceil_div(taps.pad - (taps.size - 1) * taps.dilation, taps.stride), 0, extent);
+    return (Span){lo, clamp64(ceil_div(conv->in[0]->shape.dim[axis] + taps.pad, taps.stride), lo, extent)};
+}
+
+/* Outputs that read only padding are all alike. Where they are many, one is computed, and frames the others. */
+static Value skip_padding(Graph *g, const Node *conv) {
+    Box inner = whole_box(&conv->shape);
+    Conv cropped = conv->conv;
+    Shape extents = conv->shape, pixel = conv->in[0]->shape;
+    pixel.dim[0] = 1;
+    for (int axis = 1; axis < inner.rank - 1; axis++) {
+        inner.axis[axis] = touching_input(conv, axis);
+        cropped.taps[axis - 1].pad -= inner.axis[axis].lo * cropped.taps[axis - 1].stride;
+        extents.dim[axis] = length(inner.axis[axis]);
+        pixel.dim[axis] = 1;
+    }
+    if (!volume(&extents) || 4 * volume(&extents) > 3 * volume(&conv->shape)) return KEEP;
+    Value blank =
+        convolve(g, &cropped, broadcast(g, scalar_like(g, conv->in[0], 0), pixel), conv->in[1], pixel.dim + 1);
+    Value y = convolve(g, &cropped, conv->in[0], conv->in[1], extents.dim + 1);
+    for (int axis = inner.rank - 2; axis > 0; axis--) {
+        Shape before = y->shape, after = y->shape;
+        before.dim[axis] = inner.axis[axis].lo;
+        after.dim[axis] = conv->shape.dim[axis] - inner.axis[axis].hi;
+        y = concat(g, (Value[]){broadcast(g, blank, before), y, broadcast(g, blank, after)}, 3, axis);
+    }
+    return y;
+}
+
 Value simplify_conv(Graph *g, const Node *conv) {
-    return (is_weight_gradient(conv) ? read_narrow_floats : multiply_in_floats)(g, conv);
+    if (is_weight_gradient(conv)) return read_narrow_floats(g, conv);
+    Value in_floats = multiply_in_floats(g, conv);
+    return in_floats || conv->conv.direction != CONV_FORWARD ? in_floats : skip_padding(g, conv);
 }
 
 /* With one tap, exchanging the operands transposes the gradient, and so spares the copy into a framework's [K][C]. */

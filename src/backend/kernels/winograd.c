@@ -185,7 +185,7 @@ INLINE uint32_t transform_output(WinogradAxis down, WinogradAxis across, const f
 
 /* Points and outputs down, then across. */
 #define EACH_FORM(X) \
-    X(6, 4, 6, 4) X(4, 2, 4, 2) X(8, 6, 8, 6) X(8, 4, 8, 4) X(1, 1, 6, 4) X(1, 1, 10, 4) X(10, 4, 1, 1) X(1, 1, 12, 6)
+    X(6, 4, 6, 4) X(4, 2, 4, 2) X(8, 6, 8, 6) X(8, 4, 8, 4) X(1, 1, 6, 4) X(1, 1, 8, 4) X(1, 1, 12, 6) X(12, 6, 1, 1)
 
 #define DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                           \
     static void input_##p##o##q##r(const Patch *x, int64_t channels, float *to, int64_t point_stride) {               \
