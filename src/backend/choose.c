@@ -83,7 +83,9 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences) {
     node.offer = &proposal->offer;
     Box all = whole_box(&node.shape);
     Cost cost = node.offer->cost(&node, &all);
-    double seconds = cost.seconds, price = (double)cost.scratch * preferences->scratch_price;
+    /* Scratch pushes as much out of the cache, and back in. */
+    double eviction = 2 / machine->shared_bandwidth;
+    double seconds = cost.seconds, price = (double)cost.scratch * (preferences->scratch_price + eviction);
     for (int i = 0; i < node.n_core; i++)
         if (needs_copy(&node, proposal, i)) seconds += 2 * (double)node_bytes(node.in[i]) / machine->shared_bandwidth;
     if (proposal->pack_sums) {
@@ -95,7 +97,7 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences) {
         double weights =
             (double)(proposal->pack.run ? bytes_of(SNUG_F32, volume(&proposal->packed)) : node_bytes(node.in[1]));
         double fetching = weights / machine->memory_bandwidth;
-        seconds = hypot(seconds, fetching);
+        seconds = overlapped(seconds, fetching);
         if (proposal->pack.run && !node.in[1]->constant) seconds += fetching;
         price += weights * preferences->weight_price;
     }

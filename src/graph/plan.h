@@ -2,6 +2,8 @@
  * the verifier and the dump read it. */
 #pragma once
 
+#include <math.h>
+
 #include "graph/graph.h"
 
 typedef enum {
@@ -97,3 +99,6 @@ typedef struct {
     double peer_bandwidth;                     /* for what another thread has just written */
     double task_seconds, barrier_seconds, fork_seconds;
 } Machine;
+
+/* The time of arithmetic and of prefetching beside it: the longer, and a little more where they are close. */
+static inline double overlapped(double a, double b) { return sqrt(sqrt(a * a * a * a + b * b * b * b)); }

@@ -76,7 +76,7 @@ static double try_split(const Planner *p, const Node *step, const Box *box, Spli
 /* Weights are prefetched, so the arithmetic hides them until it runs short. */
 double with_weights(const Planner *p, double seconds, double bytes) {
     const Machine *m = &p->options.machine;
-    return hypot(seconds, bytes / (p->weight_bytes > m->shared_cache ? m->memory_bandwidth : m->shared_bandwidth));
+    return overlapped(seconds, bytes / (p->weight_bytes > m->shared_cache ? m->memory_bandwidth : m->shared_bandwidth));
 }
 
 static int largest_factor(int n) {

@@ -41,13 +41,13 @@ static Cost cost(const Node *node, const Box *box) {
            stored = (double)s->points * weights * (double)lanes * sizeof(float);
     double seconds = CYCLE * (double)s->points * cycles;
     /* Every block streams the stored weights through the cache again. */
-    if (s->weights == WEIGHTS_STORED) seconds = hypot(seconds, stored / s->weight_bandwidth);
+    if (s->weights == WEIGHTS_STORED) seconds = overlapped(seconds, stored / s->weight_bandwidth);
     return (Cost){blocks * seconds + tail_seconds(&s->epilogue, box), workspace.bytes};
 }
 
 /* Of reading the same bytes again and again. */
 static double bandwidth_for(const Machine *machine, int64_t bytes) {
-    if (bytes < machine->private_cache / 2) return INFINITY;
+    if (bytes < machine->private_cache) return INFINITY;
     return bytes < machine->shared_cache / 2 ? machine->shared_bandwidth : machine->memory_bandwidth;
 }
 
