@@ -66,12 +66,6 @@ static Attempt make_attempt(Pool *parent, Source source, const Preferences *pref
     return c;
 }
 
-static bool is_better(const Attempt *a, const Attempt *b, const PlanOptions *options) {
-    if (a->excess != b->excess) return a->excess < b->excess;
-    int64_t saved = b->plan->main.arena_bytes - a->plan->main.arena_bytes;
-    return options->arena_limit == SNUG_SMALLEST && saved ? saved > 0 : a->seconds < b->seconds;
-}
-
 static _Noreturn void fail_over_limit(Pool *pool, const snug_options *options, const Plan *least) {
     int64_t arena = least->main.arena_bytes;
     bool of_arena = options->arena_limit > 0 && arena > options->arena_limit;
@@ -81,26 +75,77 @@ static _Noreturn void fail_over_limit(Pool *pool, const snug_options *options, c
          (long long)needed, size_text(pool, needed));
 }
 
-/* Where chains alone cannot meet a limit, memory gets a rising price in the choice of solvers. */
+static Attempt keep_better(Attempt a, Attempt b) {
+    bool replaces = a.excess == b.excess ? b.seconds < a.seconds : b.excess < a.excess;
+    pool_free(replaces ? a.pool : b.pool);
+    return replaces ? b : a;
+}
+
+/* Makes memory dearer for the steps that crowd a plan. False if it cannot get any dearer. */
+static bool raise_thrift(const Plan *plan, const PlanOptions *options, uint8_t *scratch_thrift,
+                         Preferences *preferences) {
+    if (!plan->crowded) return false;
+    bool raised = options->memory_limit && preferences->weight_thrift < THRIFTIEST;
+    preferences->weight_thrift += raised;
+    EACH_NODE (node, plan->graph) {
+        if (!plan->crowded[node->id] || node->offer->choice >= preferences->n_thrifts ||
+            scratch_thrift[node->offer->choice] == THRIFTIEST)
+            continue;
+        scratch_thrift[node->offer->choice]++;
+        raised = true;
+    }
+    return raised;
+}
+
+/* Chains are not the only way to meet a limit: a solver with less scratch may cost less time, or go lower. */
+static Attempt meet_limits(Pool *pool, Source source, Preferences preferences, const PlanOptions *options) {
+    enum { MAX_ROUNDS = 2 * THRIFTIEST };
+    Attempt best = make_attempt(pool, source, &preferences, options);
+    if (preferences.repeated.count && !best.excess) return best;
+    preferences.repeated = (Choices){0};
+    preferences.n_thrifts = best.plan->graph->choices.count;
+    uint8_t *thrift = NEW(pool, uint8_t, preferences.n_thrifts);
+    preferences.thrifts = thrift;
+    bool goes_on = raise_thrift(best.plan, options, thrift, &preferences);
+    for (int round = 0; goes_on && round < MAX_ROUNDS; round++) {
+        Attempt next = make_attempt(pool, source, &preferences, options);
+        goes_on = raise_thrift(next.plan, options, thrift, &preferences);
+        best = keep_better(best, next);
+    }
+    return best;
+}
+
+/* This does not depend on the limits' sizes, so the size that a failure states is one that succeeds. */
+static Attempt make_smallest(Pool *pool, Source source, Preferences preferences, PlanOptions options) {
+    preferences.scratch_thrift = THRIFTIEST;
+    preferences.weight_thrift = options.memory_limit ? THRIFTIEST : 0;
+    options.arena_limit = SNUG_SMALLEST;
+    return make_attempt(pool, source, &preferences, &options);
+}
+
+static Attempt find_plan(Pool *pool, Source source, const Preferences *preferences, PlanOptions limits) {
+    Preferences repeating = *preferences;
+    repeating.repeated = source.choices;
+    if (limits.arena_limit == SNUG_SMALLEST) {
+        Attempt least = make_smallest(pool, source, *preferences, limits);
+        limits.arena_limit = max64(least.plan->main.arena_bytes, 1);
+        return keep_better(meet_limits(pool, source, repeating, &limits), least);
+    }
+    Attempt best = meet_limits(pool, source, repeating, &limits);
+    if (!best.excess) return best;
+    pool_free(best.pool);
+    best = make_smallest(pool, source, *preferences, limits);
+    best.excess = max64(best.plan->main.arena_bytes - arena_allowance(&limits, best.plan), 0);
+    return best;
+}
+
 const Plan *make_plan(Pool *pool, Source source, const snug_options *options) {
-    static const double seconds_per_byte[] = {1e-10, 1e-9, 1e-8, 1};
     Pool *reading = pool_child(pool);
     const TuningDb *db = source.is_being_tuned ? &(TuningDb){0} : open_tuning_db(reading);
     Preferences preferences = preferences_of(pool, options, source.is_being_tuned || has_timings(db) ? db : NULL);
     PlanOptions limits = {options->planner, options->arena_limit, options->memory_limit, options->no_chains,
                           preferences.cpu->machine};
-    preferences.repeated = source.choices;
-    Attempt best = make_attempt(pool, source, &preferences, &limits);
-    preferences.repeated = (Choices){0};
-    bool wants_smaller = options->arena_limit == SNUG_SMALLEST && !source.choices.count;
-    for (int i = 0; i < COUNT(seconds_per_byte) && (best.excess || wants_smaller); i++) {
-        preferences.scratch_price = seconds_per_byte[i];
-        preferences.weight_price = options->memory_limit ? seconds_per_byte[i] : 0;
-        Attempt next = make_attempt(pool, source, &preferences, &limits);
-        bool better = is_better(&next, &best, &limits);
-        pool_free(better ? best.pool : next.pool);
-        if (better) best = next;
-    }
+    Attempt best = find_plan(pool, source, &preferences, limits);
     if (best.excess) fail_over_limit(pool, options, best.plan);
     verify_plan(pool, best.plan);
     if (db->warning) best.plan->warning = pool_printf(pool, "%s", db->warning);

@@ -77,7 +77,10 @@ typedef struct {
 } Bid;
 
 /* The step's time with what it brings along: copies, packing, and fetching its weights from memory. */
-static void appraise(Node node, Bid *bid, const Preferences *preferences) {
+static void appraise(Node node, Bid *bid, const Preferences *preferences, int choice) {
+    static const double seconds_per_byte[THRIFTIEST + 1] = {0, 1e-10, 4e-10, 2e-9, 1e-8, 1};
+    double scratch_price =
+        seconds_per_byte[choice < preferences->n_thrifts ? preferences->thrifts[choice] : preferences->scratch_thrift];
     const Proposal *proposal = &bid->proposal;
     const Machine *machine = &preferences->cpu->machine;
     node.offer = &proposal->offer;
@@ -85,21 +88,21 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences) {
     Cost cost = node.offer->cost(&node, &all);
     /* Scratch pushes as much out of the cache, and back in. */
     double eviction = 2 / machine->shared_bandwidth;
-    double seconds = cost.seconds, price = (double)cost.scratch * (preferences->scratch_price + eviction);
+    double seconds = cost.seconds, price = (double)cost.scratch * (scratch_price + eviction);
     for (int i = 0; i < node.n_core; i++)
         if (needs_copy(&node, proposal, i)) seconds += 2 * (double)node_bytes(node.in[i]) / machine->shared_bandwidth;
     if (proposal->pack_sums) {
         Box slabs = whole_box(&proposal->packed);
         Cost summing = proposal->pack.cost(&(Node){.offer = &proposal->pack}, &slabs);
         seconds += summing.seconds;
-        price += (double)(summing.scratch + bytes_of(SNUG_F32, box_volume(&slabs))) * preferences->scratch_price;
+        price += (double)(summing.scratch + bytes_of(SNUG_F32, box_volume(&slabs))) * scratch_price;
     } else if (node.prim == PRIM_MATMUL || (node.prim == PRIM_CONV && node.conv.direction != CONV_BACKWARD_WEIGHTS)) {
         double weights =
             (double)(proposal->pack.run ? bytes_of(SNUG_F32, volume(&proposal->packed)) : node_bytes(node.in[1]));
         double fetching = weights / machine->memory_bandwidth;
         seconds = overlapped(seconds, fetching);
         if (proposal->pack.run && !node.in[1]->constant) seconds += fetching;
-        price += weights * preferences->weight_price;
+        price += weights * seconds_per_byte[preferences->weight_thrift];
     }
     bid->seconds = seconds;
     bid->price = price;
@@ -115,7 +118,8 @@ const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferen
 }
 
 /* Timings count only if the cost model's own choice has one: they may all be of slower solvers than a new one. */
-static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, const char *forced) {
+static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, int choice,
+                              const char *forced) {
     Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
     Pool *bids = pool_child(pool); /* the losers' states would outweigh the graph */
     for (Candidate c = {0}; next_candidate(&c);) {
@@ -128,7 +132,7 @@ static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *p
             continue;
         Bid bid = {.measured = measured, .candidate = c};
         if (ask_solver(bids, node, preferences, c, &bid.proposal)) continue;
-        appraise(*node, &bid, preferences);
+        appraise(*node, &bid, preferences, choice);
         if (bid.seconds + bid.price < modelled.seconds + modelled.price && (forced || !c.solver->on_request))
             modelled = bid;
         if (measured && measured + bid.price < timed.measured + timed.price) timed = bid;
@@ -156,8 +160,9 @@ static Value choose(Graph *g, Value node, void *context) {
         node->problem = problem_key(g->pool, node, preferences->tuning_machine);
     Choices *made = &g->choices, repeated = preferences->repeated;
     const char *forced = made->count < repeated.count ? repeated.names[made->count] : preferences->forced;
-    Proposal proposal = forced ? best_proposal(g->pool, node, preferences, forced) : (Proposal){0};
-    if (!proposal.offer.run) proposal = best_proposal(g->pool, node, preferences, NULL);
+    Proposal proposal = forced ? best_proposal(g->pool, node, preferences, made->count, forced) : (Proposal){0};
+    if (!proposal.offer.run) proposal = best_proposal(g->pool, node, preferences, made->count, NULL);
+    proposal.offer.choice = made->count;
     APPEND(g->pool, made->names, made->count,
            pool_printf(g->pool, "%s:%d", proposal.offer.name, proposal.offer.variant));
     node->offer = pool_copy(g->pool, &proposal.offer, 1, sizeof(Offer));
@@ -166,6 +171,7 @@ static Value choose(Graph *g, Value node, void *context) {
         node->in[i] = copy(g, node->in[i]);
         node->in[i]->problem = node->problem;
     }
+    proposal.pack.choice = proposal.offer.choice;
     if (proposal.pack.run) add_pack(g, node, &proposal);
     return KEEP;
 }

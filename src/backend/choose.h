@@ -4,14 +4,20 @@
 #include "backend/solver.h"
 #include "backend/tuning_db.h"
 
+enum { THRIFTIEST = 5 };
+
 typedef struct {
     const Cpu *cpu;
     const char *forced; /* "name" or "name:variant", or NULL */
     bool exact;
-    double scratch_price, weight_price; /* the seconds that a byte is worth, where memory is limited */
-    const TuningDb *tuning;             /* or NULL */
-    const char *tuning_machine;         /* as its keys describe `cpu` */
-    Choices repeated;                   /* that are made again, in place of `forced` */
+    /* Where memory is limited: how dear weights and scratch are, from 0 to THRIFTIEST, and the scratch of some choices.
+     */
+    int weight_thrift, scratch_thrift;
+    const uint8_t *thrifts;
+    int n_thrifts;
+    const TuningDb *tuning;     /* or NULL */
+    const char *tuning_machine; /* as its keys describe `cpu` */
+    Choices repeated;           /* that are made again, in place of `forced` */
 } Preferences;
 
 /* Untuned, the choice does not depend on the thread count, so neither do a program's bits. */

@@ -43,7 +43,7 @@ const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
         .threads = threads ? threads : usable_threads(),
         .private_cache = clamp64(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20),
         .shared_cache = clamp64(sysconf(_SC_LEVEL3_CACHE_SIZE) / 3, 4 << 20, 12 << 20), /* others use it too */
-        .shared_bandwidth = 80e9,
+        .shared_bandwidth = 70e9,
         .memory_bandwidth = 20e9,
         .peer_bandwidth = 12e9,
         .task_seconds = 0.15e-6,

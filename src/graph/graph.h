@@ -61,6 +61,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int variant;
+    int choice; /* its place in Graph.choices */
     Shape grain;
     Cost (*cost)(const Node *node, const Box *box);
     uint32_t overwrites; /* bit i: the result may be stored over input i, if that has the same shape and strides */

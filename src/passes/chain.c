@@ -101,6 +101,8 @@ static double seconds_of(const Machine *m, const Growth *g, const Side *side) {
     double seconds = side->warm_seconds + missing * (side->cold_seconds - side->warm_seconds) +
                      missing * (side->activations - whole) * seconds_per_byte(m, working_set * m->threads) +
                      missing_whole * whole * seconds_per_byte(m, (double)g->whole);
+    /* A whole tensor lands on memory that other threads may have used last. */
+    seconds += 0.5 * whole * (1 - 1.0 / m->threads) / (2 * m->peer_bandwidth);
     if (g->chain.banding.is_private) return seconds + m->barrier_seconds;
     /* Threads that share each band trade rows for columns on the way in and out. */
     return g->chain.banding.axis == UNBANDED ? seconds : seconds + whole * (1 - 1.0 / m->threads) / m->peer_bandwidth;
@@ -205,7 +207,7 @@ static void add_window(const Machine *m, Growth *g, const Storage *storage, int6
     g->whole -= storage->bytes;
     g->windows += rows * row;
     if (!slides || rows <= cost->rows) return;
-    double slid = (double)((rows - cost->rows) * row) / m->shared_bandwidth;
+    double slid = (double)((rows - cost->rows) * row) / (3 * m->shared_bandwidth); /* in its own cache */
     cost->wait_seconds += g->chain.banding.is_private ? slid : slid / m->threads + m->barrier_seconds;
 }
 

@@ -63,6 +63,7 @@ typedef struct {
     Pool *pool;
     Plan *plan;
     int64_t estimate;
+    Chains cover;
 } Attempt;
 
 static Attempt attempt(Pool *parent, const Planner *p, const Chains *all, int64_t bytes) {
@@ -79,7 +80,7 @@ static Attempt attempt(Pool *parent, const Planner *p, const Chains *all, int64_
     EACH_NODE (node, p->graph)
         plan->places[node->id] = (Place){d.buffer_of[storage_of(p, node)->root->id], alias_of(p, node)->offset};
     place_persistent(&d);
-    return (Attempt){pool, plan, peak_bytes(&cover)};
+    return (Attempt){pool, plan, peak_bytes(&cover), cover};
 }
 
 static Attempt smaller(Attempt a, Attempt b) {
@@ -103,15 +104,9 @@ int64_t arena_allowance(const PlanOptions *options, const Plan *plan) {
     return options->memory_limit > 0 ? min64(allowed, options->memory_limit - plan->persistent_bytes) : allowed;
 }
 
-static Attempt search(Pool *pool, const Planner *p, const Chains *all, Pool *scratch) {
+static Attempt squeeze(Pool *pool, const Planner *p, const Chains *all, Attempt tried, int64_t least) {
     enum { MAX_ATTEMPTS = 16 };
-    const double slack = 1.02;
-    if (p->options.arena_limit == SNUG_SMALLEST) return smallest(pool, p, all, least_bytes(scratch, all, INFINITY));
-    Chains fastest = fastest_cover(scratch, all, INT64_MAX);
-    Attempt tried = attempt(pool, p, all, least_bytes(scratch, all, slack * total_seconds(&fastest)));
     int64_t allowed = arena_allowance(&p->options, tried.plan);
-    if (tried.plan->main.arena_bytes <= allowed) return tried;
-    int64_t least = least_bytes(scratch, all, INFINITY);
     for (int i = 0; i < MAX_ATTEMPTS && tried.estimate > least && allowed > 0; i++) {
         double shrink = (double)allowed / (double)tried.plan->main.arena_bytes;
         int64_t bytes = max64((int64_t)((double)tried.estimate * fmin(fmax(shrink, i ? 0.9 : 0), 0.99)), least);
@@ -121,6 +116,30 @@ static Attempt search(Pool *pool, const Planner *p, const Chains *all, Pool *scr
     }
     pool_free(tried.pool);
     return smallest(pool, p, all, least);
+}
+
+/* The steps in stages that take more than a share of the peak. */
+static bool *find_crowded(Pool *pool, const Planner *p, const Attempt *a, double share) {
+    bool *crowded = NEW(pool, bool, p->graph->n_nodes);
+    for (const Chain *chain = a->cover.chains; chain < a->cover.chains + a->cover.count; chain++)
+        for (int at = chain->first; at < chain->end; at++)
+            crowded[p->main.steps[at]->id] = (double)chain->bytes >= share * (double)a->estimate;
+    return crowded;
+}
+
+static Plan *search(Pool *pool, const Planner *p, const Chains *all, Pool *scratch) {
+    const double slack = 1.02;
+    if (p->options.arena_limit == SNUG_SMALLEST)
+        return smallest(pool, p, all, least_bytes(scratch, all, INFINITY)).plan;
+    Chains fastest = fastest_cover(scratch, all, INT64_MAX);
+    Attempt unlimited = attempt(pool, p, all, least_bytes(scratch, all, slack * total_seconds(&fastest)));
+    int64_t allowed = arena_allowance(&p->options, unlimited.plan);
+    if (unlimited.plan->main.arena_bytes <= allowed) return unlimited.plan;
+    bool *crowded =
+        find_crowded(pool, p, &unlimited, (double)allowed / (double)max64(unlimited.plan->main.arena_bytes, 1));
+    Plan *plan = squeeze(pool, p, all, unlimited, least_bytes(scratch, all, INFINITY)).plan;
+    plan->crowded = crowded;
+    return plan;
 }
 
 /* Waking threads takes longer than a tiny graph does. */
@@ -142,7 +161,7 @@ Plan *plan_memory(Graph *g, const PlanOptions *options) {
     note_column_splits(&planner);
     Pool *scratch = pool_child(g->pool);
     Chains all = find_chains(scratch, &planner);
-    Plan *plan = search(g->pool, &planner, &all, scratch).plan;
+    Plan *plan = search(g->pool, &planner, &all, scratch);
     pool_free(scratch);
     return plan;
 }
