@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from onednn_json import graph, op
 
@@ -47,3 +48,10 @@ def test_a_deep_graph_needs_no_stack(snug, tmp_path):
     ops = [op(i, "SoftMax", [tensor(i, 2, 2)], [{"id": i + 1}]) for i in reversed(range(50_000))]
     (tmp_path / "graph.json").write_text(json.dumps(graph(*ops)))
     assert "50000 steps" in snug("dump", "graph.json").stdout
+
+
+def test_a_small_model_cannot_ask_for_huge_tables(snug, onnx_file):
+    resize = 'g (float[2, 2] x) => (float[] y) { y = Resize(x, "", "", sizes) }'
+    assert "2^24 taps" in snug("dump", onnx_file(resize, sizes=np.array([2, 2**30])), status=1).stderr
+    counted = "g (float[2] x) => (float[] y) { r = Range(one, many, one) s = ReduceMin(r) y = Expand(x, s) }"
+    assert "compile time" in snug("dump", onnx_file(counted, one=np.array(1), many=np.array(2**32)), status=1).stderr

@@ -103,7 +103,8 @@ static Evaluated *start_evaluating(Graph *g, const Node *node, Evaluated *reader
 
 static bool can_be_known(const Node *node) {
     if (node->prim == PRIM_CONSTANT) return node->data || !node_bytes(node);
-    return node->constant && node->prim != PRIM_INPUT && node->prim != PRIM_PACK;
+    bool is_affordable = volume(&node->shape) <= 1 << 24;
+    return node->constant && is_affordable && node->prim != PRIM_INPUT && node->prim != PRIM_PACK;
 }
 
 /* Depth first, with the `reader` links for a stack. Stopping early leaves everything on that stack unknown, rightly. */

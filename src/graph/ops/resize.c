@@ -59,6 +59,7 @@ static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
     double squeeze = r->antialias ? fmin(a->span / (double)a->in, 1) : 1;
     int64_t half = (int64_t)ceil(r->filter / squeeze), taps = max64(2 * half, 1),
             size = checked_mul(pool, taps, a->out);
+    if (size > 1 << 24) fail(pool, SNUG_UNSUPPORTED, "a resized axis may have at most 2^24 taps over all its outputs");
     Table t = {taps, NEW(pool, int64_t, size), NEW(pool, double, size)};
     for (int64_t o = 0; o < a->out; o++) {
         double x = fmin(fmax(source_of(r, a, o), -2), (double)a->in + 1), total = 0;
