@@ -62,6 +62,7 @@ typedef struct {
     int64_t strides[SNUG_MAX_RANK]; /* in elements; read only if `strided` */
     bool strided;                   /* otherwise any layout will do, and a port is row-major */
     bool constant;                  /* an input that is given once, to snug_bind */
+    bool any_layout;                /* an output that is dense in the order of axes that is cheapest: see its port */
 } snug_tensor;
 
 /* ---- Graphs ---- */
@@ -80,12 +81,13 @@ typedef struct {
     const char *string;
 } snug_attr;
 
-/* Kinds, operands and attributes are those of oneDNN Graph: see docs/ops.md. */
+/* Kinds, operands and attributes are those of oneDNN Graph or, given an opset, of ONNX: see docs/ops.md. */
 typedef struct {
     const char *kind, *name;
     const char *const *inputs, *const *outputs;
     const snug_attr *attrs;
     size_t n_inputs, n_outputs, n_attrs;
+    int opset;
 } snug_op;
 
 SNUG_API snug_status snug_graph_create(snug_graph **graph, snug_error *error);

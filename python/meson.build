@@ -10,6 +10,22 @@ python.install_sources(
   'snug/py.typed',
   subdir: 'snug',
 )
+python.install_sources(
+  'snug/torch/__init__.py',
+  'snug/torch/_backend.py',
+  'snug/torch/_decompositions.py',
+  'snug/torch/_layer_rules.py',
+  'snug/torch/_lowering.py',
+  'snug/torch/_memory.py',
+  'snug/torch/_report.py',
+  'snug/torch/_rules.py',
+  'snug/torch/_saving.py',
+  'snug/torch/_schedule.py',
+  'snug/torch/_segment.py',
+  'snug/torch/_split.py',
+  'snug/torch/_values.py',
+  subdir: 'snug/torch',
+)
 
 shared_module('snug', sealed, dependencies: dependencies, install: true, install_dir: python.get_install_dir() / 'snug',
               install_tag: 'python-runtime')

@@ -36,8 +36,10 @@ def load_bytes(content: bytes | bytearray | memoryview) -> Handle:
 class Graph:
     """Shapes are state in the library's graph, so whoever sets them holds `lock` until done with them."""
 
-    def __init__(self, model: Model) -> None:
-        if isinstance(model, str | os.PathLike):
+    def __init__(self, model: Model | Handle) -> None:
+        if isinstance(model, Handle):
+            self.handle, self.title = model, "graph"
+        elif isinstance(model, str | os.PathLike):
             self.handle, self.title = load(model), os.path.basename(model)
         else:
             content = model if isinstance(model, bytes | bytearray | memoryview) else model.SerializeToString()
@@ -47,8 +49,10 @@ class Graph:
         call(library.snug_graph_inputs, self.handle, byref(tensors), byref(count))
         self.inputs = {os.fsdecode(tensors[i].name): tensors[i] for i in range(count.value)}
         self.open = [name for name, t in self.inputs.items() if t.rank < 0 or -1 in t.shape[: t.rank]]
-        self.deciding = [name for name, t in self.inputs.items() if library.snug_graph_needs_value(self.handle, t.name)]
         self._borrowed: dict[str, Array] = {}
+
+    def decides_shapes(self, name: str) -> bool:
+        return library.snug_graph_needs_value(self.handle, self.inputs[name].name)
 
     def _declared(self, name: str, shape: Sequence[int]) -> Tensor:
         if name not in self.inputs:

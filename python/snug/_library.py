@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from importlib.resources import files
 from typing import Any
 
@@ -34,6 +34,32 @@ class Tensor(ctypes.Structure):
         ("strides", c_int64 * MAX_RANK),
         ("strided", c_bool),
         ("constant", c_bool),
+        ("any_layout", c_bool),
+    ]
+
+
+class Attribute(ctypes.Structure):
+    _fields_ = [
+        ("name", c_char_p),
+        ("type", c_int),
+        ("count", c_size_t),
+        ("ints", POINTER(c_int64)),
+        ("floats", POINTER(c_float)),
+        ("string", c_char_p),
+    ]
+
+
+class Op(ctypes.Structure):
+    _fields_ = [
+        ("kind", c_char_p),
+        ("name", c_char_p),
+        ("inputs", POINTER(c_char_p)),
+        ("outputs", POINTER(c_char_p)),
+        ("attrs", POINTER(Attribute)),
+        ("n_inputs", c_size_t),
+        ("n_outputs", c_size_t),
+        ("n_attrs", c_size_t),
+        ("opset", c_int),
     ]
 
 

@@ -31,7 +31,7 @@ class Program:
         for name in self.input_names:
             if graph.inputs[name].constant:
                 graph.make_variable(name)
-        self._deciding = [name for name in graph.deciding if name not in constants]
+        self._deciding = [name for name in self.input_names if graph.decides_shapes(name)]
         self._open = [name for name in graph.open if name not in constants and name not in self._deciding]
         graph.specialise(shapes, {})
         if not self._deciding and (shapes or not self._open):

@@ -122,6 +122,8 @@ static void add_op(Model *model, const snug_op *given) {
     require(pool, given->kind, "the op's kind");
     ModelOp op = {pool_printf(pool, "%s", given->kind), pool_printf(pool, "%s", given->name ? given->name : "")};
     set_place(pool, op_place(pool, model, &op));
+    if (given->opset < 0) fail(pool, SNUG_INVALID, "the opset is negative");
+    op.opset = given->opset;
     op.n_inputs = checked_count(pool, given->inputs, given->n_inputs, "the list of inputs");
     op.n_outputs = checked_count(pool, given->outputs, given->n_outputs, "the list of outputs");
     op.n_attrs = checked_count(pool, given->attrs, given->n_attrs, "the list of attributes");

@@ -58,6 +58,7 @@ static void read_tensor(Model *model, Proto entry, ModelTensor *tensor) {
     int64_t flags = integer_field(entry, TENSOR_FLAGS);
     t->strided = flags & IS_STRIDED;
     t->constant = flags & IS_CONSTANT;
+    t->any_layout = flags & HAS_ANY_LAYOUT;
     tensor->is_input = flags & IS_INPUT;
     t->dtype = bounded_field(entry, TENSOR_DTYPE, 0, DTYPE_COUNT - 1);
     t->rank = (int)bounded_field(entry, TENSOR_RANK, SNUG_UNKNOWN, MAX_RANK);

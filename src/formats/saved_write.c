@@ -35,7 +35,8 @@ static Proto tensor_entry(Writer *w, const snug_tensor *t, const ModelTensor *so
     for (int axis = 0; axis < t->rank; axis++) put_integer(&entry, TENSOR_SHAPE, t->shape[axis]);
     for (int axis = 0; axis < t->rank && t->strided; axis++) put_integer(&entry, TENSOR_STRIDES, t->strides[axis]);
     put_integer(&entry, TENSOR_FLAGS,
-                t->strided * IS_STRIDED | t->constant * IS_CONSTANT | source->is_input * IS_INPUT);
+                t->strided * IS_STRIDED | t->constant * IS_CONSTANT | source->is_input * IS_INPUT |
+                    t->any_layout * HAS_ANY_LAYOUT);
     if (source->data) put_message(&entry, TENSOR_DATA, write_blob(w, source->data, constant_bytes(w->pool, t)));
     return entry;
 }

@@ -108,7 +108,8 @@ static snug_op public_op(Pool *pool, const ModelOp *op) {
                      attrs,
                      op->n_inputs,
                      op->n_outputs,
-                     op->n_attrs};
+                     op->n_attrs,
+                     op->opset};
 }
 
 /* Whatever it was derived from, a result that crosses a border has a new value on each run. */

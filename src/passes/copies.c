@@ -16,8 +16,16 @@ typedef struct {
 
 static bool is_computed(const Node *x) { return is_step(x) || x->prim == PRIM_CONCAT; }
 
+static void adopt_layout(Port *port) {
+    const Node *x = port->value;
+    if (x->prim != PRIM_TRANSPOSE) return;
+    Shape dense = dense_strides(&x->in[0]->shape), strides = permuted(&dense, x->order);
+    memcpy(port->tensor.strides, strides.dim, strides.rank * sizeof(int64_t));
+}
+
 /* Follows the transposes and reshapes above an output down to a value that can be given the port's layout. */
 static void house_output(Graph *g, Port *port, Facts *facts) {
+    if (port->tensor.any_layout) adopt_layout(port);
     Value views[2 * MAX_RANK], x = port->value;
     Shape strides = shape_from(port->tensor.rank, port->tensor.strides);
     int depth = 0;

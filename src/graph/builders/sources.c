@@ -48,6 +48,7 @@ void add_output(Graph *g, const snug_tensor *tensor, Value x) {
     Shape strides = shape_from(x->shape.rank, port.tensor.strides);
     REQUIRE(g, !overlaps_itself(&x->shape, &strides), "the strides of output '%s' make its elements overlap",
             port.tensor.name);
+    port.tensor.any_layout = tensor->any_layout && !tensor->strided;
     port.value = x;
     APPEND(g->pool, g->outputs, g->n_outputs, port);
 }

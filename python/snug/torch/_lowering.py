@@ -1,0 +1,93 @@
+"""Applies the rules to the nodes of an FX graph, for one set of shapes."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._library import MAX_RANK
+from ._layer_rules import find_rule
+from ._values import TYPES, Call, Refusal, Value, named, require
+
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+def traced(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_item(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    if is_item(node):
+        return is_view(node.all_input_nodes[0])
+    return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
+
+
+class Sizes:
+    """What PyTorch's symbols stand for. Until one is bound, it has the value that it was traced with."""
+
+    def __init__(self, bindings: Iterable[tuple[Any, Any]] = ()) -> None:
+        self._values = {symbol.node.expr: value for symbol, value in bindings if isinstance(symbol, torch.SymInt)}
+
+    def __call__(self, number: Any) -> Any:
+        if not isinstance(number, SYMBOLIC):
+            return number
+        require(number.node.hint is not None, "a size or number depends on the data")
+        if not self._values:
+            return number.node.hint
+        value = number.node.expr.xreplace(self._values)
+        require(not getattr(value, "free_symbols", ()), "a size is not known")
+        return number.node.pytype(value)
+
+    def of(self, numbers: Iterable[Any]) -> list[int]:
+        return [self(number) for number in numbers]
+
+    def tensor(self, name: str, example: Any) -> Value:
+        require(isinstance(example, torch.Tensor), "an operand is not a tensor")
+        require(example.is_cpu and example.layout == torch.strided, "a tensor is not a dense one on the CPU")
+        require(example.dtype in TYPES, f"there are no fast kernels for {example.dtype}")
+        shape = self.of(example.shape)
+        require(all(shape) and len(shape) <= MAX_RANK, f"a tensor is empty, or has over {MAX_RANK} axes")
+        return Value(example.dtype, name, shape)
+
+    def operand(self, node: Node) -> Any:
+        return self(traced(node)) if isinstance(traced(node), SYMBOLIC) else self.tensor(node.name, traced(node))
+
+
+def all_arguments(node: Node) -> list[Any]:
+    rest = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
+    return [*node.args, *[node.kwargs.get(argument.name, argument.default_value) for argument in rest]]
+
+
+def plain(argument: Any) -> Any:
+    return list(argument) if isinstance(argument, list | tuple) else argument
+
+
+def lower(node: Node, sizes: Sizes) -> list[Call]:
+    """The calls that define the node's result or, if it has several, those of its items. Raises a Refusal."""
+    rule = find_rule(node.target)
+    if not rule:
+        raise Refusal("there is no rule for it")
+    example = traced(node)
+    has_items = isinstance(example, list | tuple)
+    first = sizes.tensor(node.name, next(t for t in example if t is not None) if has_items else example)
+    results = rule(first, *[plain(map_arg(argument, sizes.operand)) for argument in all_arguments(node)])
+    if not has_items:
+        return [named(results, first)]
+    wanted = [(results[item.args[1]], item) for item in node.users if traced(item) is not None]
+    require(all(result for result, _ in wanted), "its indices or statistics are used")
+    return [named(result, sizes.operand(item)) for result, item in wanted]
+
+
+def can_lower(node: Node) -> bool:
+    try:
+        lower(node.all_input_nodes[0] if is_item(node) else node, Sizes())
+    except Refusal:
+        return False
+    return True

@@ -1,0 +1,144 @@
+"""Divides the joint graph into forward and backward: chooses what is saved, and what is computed again."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch.partitioners import default_partition
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .._library import OverLimitError
+from ._layer_rules import UNREAD
+from ._lowering import Sizes, can_lower, is_item, is_view, traced
+from ._rules import aten
+from ._schedule import Schedule, Task
+from ._split import is_product, size_of
+
+# The parts of a limit to spend on saved tensors, tried in turn until the programs fit in the rest.
+SHARES = 0.9, 0.75, 0.6, 0.45, 0.3, 0.15
+FLOPS_PER_BYTE = 20  # that take the same time
+REDUCTION = 8  # a result this much smaller than its operand is always worth saving
+
+
+def tidy(joint: GraphModule) -> None:
+    """Drops the reads that would save a tensor to no purpose."""
+    for node in joint.graph.nodes:
+        if node.target in (aten.detach.default, aten.alias.default):
+            node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+        elif node.target in UNREAD and can_lower(node):
+            for position in UNREAD[node.target]:
+                node.update_arg(position, None)
+    joint.graph.eliminate_dead_code()
+
+
+def seconds_of(node: Node, sizes: Sizes) -> float:
+    """A rough cost, in the time that it takes to move a byte."""
+    if is_view(node) or is_item(node):
+        return 0
+    moved = sum(size_of(x, sizes) for x in [node, *node.all_input_nodes])
+    if not is_product(node):
+        return moved
+    weights: Any = node.args[1] if node.target is aten.convolution.default else node.args[-1]
+    shape = sizes.of(traced(weights).shape)
+    terms = size_of(weights, sizes) / traced(weights).itemsize / shape[0] if len(shape) > 3 else shape[-2]
+    return moved + size_of(node, sizes) / traced(node).itemsize * 2 * terms / FLOPS_PER_BYTE
+
+
+class Choice:
+    """Starts from what eager mode saves, and gives up first what is quickest to compute again for its size."""
+
+    def __init__(self, forward: list[Node], changing: set[Node]) -> None:
+        sizes, inside = Sizes(), set(forward)
+        self._forward = forward
+        self._size = {node: size_of(node, sizes) for node in forward}
+        self._repeatable = {node for node in forward if can_lower(node) and changing.isdisjoint(node.all_input_nodes)}
+        self._seconds = {node: seconds_of(node, sizes) for node in self._repeatable}
+        wanted = {self._base(node) for node in forward if any(user not in inside for user in node.users)}
+        self._saved = dict.fromkeys(node for node in forward if node in wanted)
+        self._kept = set(self._saved) | {node for node in forward if self._is_reduction(node)}
+
+    def _base(self, node: Node) -> Node:
+        while node in self._repeatable and is_view(node):
+            node = node.all_input_nodes[0]
+        return node
+
+    def _is_reduction(self, node: Node) -> bool:
+        op = node.all_input_nodes[0] if is_item(node) else node
+        largest = max((self._size.get(x, 0) for x in op.all_input_nodes), default=0)
+        return 0 < self._size[node] * REDUCTION <= largest and not is_view(node)
+
+    def _price(self, node: Node) -> float:
+        """Counts all that lies between the node and the tensors that are kept."""
+        repeated, pending = {node}, [node]
+        while pending:
+            missing = (set(pending.pop().all_input_nodes) & self._repeatable) - self._kept - repeated
+            repeated |= missing
+            pending += missing
+        return sum(self._seconds[x] for x in repeated) / self._size[node]
+
+    def saved_bytes(self) -> int:
+        return sum(self._size[node] for node in self._saved)
+
+    def shrink(self, size: float) -> None:
+        while self.saved_bytes() > size:
+            candidates = [node for node in self._saved if node in self._repeatable and self._size[node]]
+            if not candidates:
+                return
+            cheapest = min(candidates, key=self._price)
+            del self._saved[cheapest]
+            self._kept.remove(cheapest)
+
+    def mark(self) -> None:
+        for node in self._forward:
+            repeats = node in self._repeatable and node not in self._kept
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE if repeats else CheckpointPolicy.PREFER_SAVE
+            node.meta.pop("ac_graph_id", None)
+
+
+def mutated(joint: GraphModule) -> set[Node]:
+    """The inputs that will have other values by the backward pass, and their views."""
+    outputs = joint.graph.output_node().meta["desc"]
+    inputs = {output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)}
+    nodes = {node for node in joint.graph.find_nodes(op="placeholder") if node.meta["desc"] in inputs}
+    for node in joint.graph.nodes:
+        if is_view(node) and node.all_input_nodes[0] in nodes:
+            nodes.add(node)
+    return nodes
+
+
+def choices(joint: GraphModule, limit: int) -> Iterator[None]:
+    """Marks the graph for ever less saving."""
+    yield
+    calls = [node for node in joint.graph.nodes if node.op == "call_function"]
+    if any(node.is_impure(impure_random=False) for node in calls):
+        return
+    choice = Choice([node for node in calls if node.meta.get("partitioner_tag") == "is_forward"], mutated(joint))
+    for share in SHARES:
+        if choice.saved_bytes() > share * limit:
+            choice.shrink(share * limit)
+            choice.mark()
+            yield
+
+
+def check_fit(forward: Task, backward: Task) -> None:
+    """Plans both passes for the traced shapes."""
+    saved = Schedule(forward, Sizes(), {}, plan_only=True).strides
+    by_name = {node.name: strides for node, strides in saved.items()}
+    inputs = backward.module.graph.find_nodes(op="placeholder")
+    Schedule(backward, Sizes(), {x: by_name[x.name] for x in inputs if x.name in by_name}, plan_only=True)
+
+
+def partition(
+    joint: GraphModule, limit: int, task: Callable[[str, GraphModule], Task], **settings: Any
+) -> tuple[GraphModule, GraphModule]:
+    tidy(joint)
+    for _ in choices(joint, limit):
+        forward, backward = default_partition(joint, **settings)
+        try:
+            if limit:
+                check_fit(task("forward", forward), task("backward", backward))
+            return forward, backward
+        except OverLimitError as error:
+            failure = error
+    raise OverLimitError(f"training does not fit the memory limit of {limit} bytes; with the least saved, {failure}")
