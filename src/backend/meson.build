@@ -23,6 +23,7 @@ sources += files(
   'solvers/reduce.c',
   'solvers/reference.c',
   'solvers/small_group.c',
+  'solvers/tiling.c',
   'solvers/unfold.c',
   'solvers/weight_gradient.c',
   'solvers/window.c',

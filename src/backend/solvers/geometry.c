@@ -87,15 +87,22 @@ const char *find_geometry(const Problem *problem, Geometry *g) {
     return NULL;
 }
 
+Box class_box(const Geometry *g, const PixelClass *class, Box box) {
+    for (int axis = DEPTH; axis <= WIDTH; axis++)
+        box.axis[axis] = (Span){ceil_div(box.axis[axis].lo - class->first[axis], g->spacing[axis]),
+                                ceil_div(box.axis[axis].hi - class->first[axis], g->spacing[axis])};
+    return box;
+}
+
 /* Makes the job's box, result and epilogue operands count the pixels of one class. */
 static void select_class(const Geometry *g, const PixelClass *class, ImageJob *lifted) {
-    for (int axis = DEPTH; axis <= WIDTH && g->is_strided_backward; axis++) {
+    if (!g->is_strided_backward) return;
+    lifted->box = class_box(g, class, lifted->box);
+    for (int axis = DEPTH; axis <= WIDTH; axis++) {
         int64_t first = class->first[axis], spacing = g->spacing[axis];
-        Span *span = &lifted->box.axis[axis];
-        *span = (Span){ceil_div(span->lo - first, spacing), ceil_div(span->hi - first, spacing)};
         for (int i = lifted->job.node->n_core; i <= lifted->job.node->n_in; i++) {
             lifted->tensors[i].offset += first * lifted->strides[i][axis];
-            lifted->strides[i][axis] *= span->hi > 1 ? spacing : 1;
+            lifted->strides[i][axis] *= lifted->box.axis[axis].hi > 1 ? spacing : 1;
         }
     }
 }
@@ -154,13 +161,22 @@ void point_block(const Windows *windows, const Tensor *x, const float *zeros, co
     } while (next_index(block, &at));
 }
 
-Box input_box(const Geometry *geometry, const Box *box) {
-    Box input = whole_box(&geometry->input);
-    for (int axis = BATCH; axis <= WIDTH; axis++) {
-        Taps taps = geometry->classes->taps[axis];
-        input.axis[axis] =
-            (Span){max64(tap_position(taps, box->axis[axis].lo, 0), 0),
-                   min64(tap_position(taps, box->axis[axis].hi - 1, taps.size - 1) + 1, input.axis[axis].hi)};
+Box padded_box(const Windows *windows, const Box *pixels, Span channels) {
+    Box box = *pixels;
+    for (int axis = DEPTH; axis <= WIDTH; axis++) {
+        Taps taps = windows->taps[axis];
+        box.axis[axis] = (Span){tap_position(taps, pixels->axis[axis].lo, 0),
+                                tap_position(taps, pixels->axis[axis].hi - 1, taps.size - 1) + 1};
     }
-    return input;
+    box.axis[CHANNEL] = channels;
+    return box;
+}
+
+Box read_box(const Windows *windows, const Box *pixels, Span channels) {
+    Box box = padded_box(windows, pixels, channels);
+    for (int axis = DEPTH; axis <= WIDTH; axis++) {
+        int64_t extent = windows->input.axis[axis].hi, lo = clamp64(box.axis[axis].lo, 0, extent);
+        box.axis[axis] = (Span){lo, clamp64(box.axis[axis].hi, lo, extent)};
+    }
+    return box;
 }

@@ -30,6 +30,9 @@ Geometry geometry_of(const Problem *problem); /* of any type */
 /* Returns why the node has no such geometry in f32, or NULL. */
 const char *find_geometry(const Problem *problem, Geometry *geometry);
 
+/* The pixels of a class in a lifted box of the result, as the class counts them. */
+Box class_box(const Geometry *geometry, const PixelClass *class, Box box);
+
 /* Calls `fill` for each class that has pixels in the job's box, with a lifted job that counts only those pixels. */
 bool fill_classes(const Geometry *geometry, const Job *job, void (*fill)(const Job *job, const PixelClass *class));
 
@@ -50,8 +53,12 @@ static inline int64_t tap_position(Taps taps, int64_t output, int64_t tap) {
     return output * taps.stride + tap * taps.dilation - taps.pad;
 }
 
-/* The input that a box of the result needs, if there is one class. */
-Box input_box(const Geometry *geometry, const Box *box);
+/* What some pixels read of the input's given channels, with the padding and without. The second may be empty. */
+Box padded_box(const Windows *windows, const Box *pixels, Span channels);
+Box read_box(const Windows *windows, const Box *pixels, Span channels);
+
+/* A pitch of an odd number of cache lines keeps rows from competing for the same sets.  */
+static inline int64_t odd_pitch(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
 static inline bool is_inside(int64_t position, int64_t extent) { return (uint64_t)position < (uint64_t)extent; }
 

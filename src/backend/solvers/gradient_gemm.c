@@ -183,7 +183,7 @@ static void multiply_part(Pass *pass, const Box *part, Gemm gemm) {
             gemm.n = min64(s->width, pass->columns.hi - column);
             gemm.c = floats_at(dw, offset_at(dw, &at));
             gemm.finish = (Finish){NULL, pass->is_first ? NULL : gemm.c, gemm.c_row, -INFINITY, INFINITY};
-            fetch_share(&pass->lookahead, &gemm);
+            take_portion(&pass->lookahead, &gemm);
             s->is_integer ? multiply_integers(pass, gemm) : s->multiply(&gemm);
         }
         if (gemm.rows) gemm.rows += gemm.m;

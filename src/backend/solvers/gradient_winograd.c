@@ -1,10 +1,8 @@
 /* The weight gradient by Winograd's method, with the roles changed: a tile of dy is the filter, and the result is a
- * few taps. The products are summed over the tiles while they are still transformed.
- *
- * A filter that is larger than the form's, or strided, is cut into pieces: taps that lie a stride apart slide over
- * every stride-th pixel of x just as the taps of a dense filter do over all of them. */
+ * few taps. The products are summed over the tiles while they are still transformed. */
 #include <math.h>
 
+#include "backend/solvers/tiling.h"
 #include "backend/solvers/weight_gradient.h"
 
 enum { FORMS = 4 };
@@ -14,28 +12,12 @@ enum { BLOCKS_PER_SUM = 64 };
 
 typedef struct {
     const GradientForm *form;
-    int64_t points;
-    int64_t taps[IMAGE_RANK], tile[IMAGE_RANK]; /* of a piece, and of a tile of dy */
-    Shape *pieces;                              /* the first tap of each, indexed like a filter */
-    int n_pieces, pieces_per_block;
+    Tiling tiling;
+    int64_t pieces_per_block;
     int64_t channels, columns, tiles; /* of a block */
 } Method;
 
 static const Method *method_of(const WeightGradient *s) { return s->method.state; }
-
-static Box tiles_of(const Method *m, Box pixels) {
-    for (int axis = HEIGHT; axis <= WIDTH; axis++)
-        pixels.axis[axis] = (Span){pixels.axis[axis].lo / m->tile[axis], ceil_div(pixels.axis[axis].hi, m->tile[axis])};
-    return pixels;
-}
-
-static Box pixels_of(const WeightGradient *s, Box tiles) {
-    const int64_t *tile = method_of(s)->tile;
-    for (int axis = HEIGHT; axis <= WIDTH; axis++)
-        tiles.axis[axis] =
-            (Span){tiles.axis[axis].lo * tile[axis], min64(tiles.axis[axis].hi * tile[axis], s->pixels.dim[axis])};
-    return tiles;
-}
 
 typedef struct {
     float *inputs;    /* [point][tile][piece][channel] */
@@ -53,12 +35,12 @@ static Scratch scratch_for(const WeightGradient *s, const Box *tiles, Workspace 
     scratch.input_stride = odd_pitch(count * scratch.rows);
     scratch.gradient_stride = odd_pitch(count * scratch.width);
     scratch.sum_stride = odd_pitch(scratch.rows * scratch.width);
-    scratch.inputs = TAKE(workspace, float, m->points *scratch.input_stride);
-    scratch.gradients = TAKE(workspace, float, m->points *scratch.gradient_stride);
-    scratch.sums = TAKE(workspace, float, m->points *scratch.sum_stride);
-    Box pixels = pixels_of(s, *tiles);
+    scratch.inputs = TAKE(workspace, float, m->tiling.points *scratch.input_stride);
+    scratch.gradients = TAKE(workspace, float, m->tiling.points *scratch.gradient_stride);
+    scratch.sums = TAKE(workspace, float, m->tiling.points *scratch.sum_stride);
+    Box pixels = pixels_of(&m->tiling, tiles);
     int64_t staged = max64(s->stages_x ? most_read(&s->windows, &pixels) * m->channels : 0,
-                           s->stages_dy ? count * m->tile[HEIGHT] * m->tile[WIDTH] * m->columns : 0);
+                           s->stages_dy ? count * m->tiling.tile[HEIGHT] * m->tiling.tile[WIDTH] * m->columns : 0);
     scratch.staged = TAKE(workspace, float, staged);
     return scratch;
 }
@@ -72,43 +54,12 @@ typedef struct {
     Span pieces;
 } Part;
 
-static int64_t taps_in_piece(const WeightGradient *s, const Shape *piece, int axis) {
-    Taps taps = s->windows.taps[axis];
-    return min64(method_of(s)->taps[axis], ceil_div(taps.size - piece->dim[axis - DEPTH], taps.stride));
-}
-
-static int64_t pixels_in_tile(const WeightGradient *s, const Shape *tile, int axis) {
-    int64_t size = method_of(s)->tile[axis];
-    return min64(size, s->pixels.dim[axis] - tile->dim[axis] * size);
-}
-
-/* Only the pixels that the real taps and the real part of the tile need. */
-static Patch input_patch(const WeightGradient *s, const Tensor *x, const Shape *tile, const Shape *piece) {
-    const Windows *windows = &s->windows;
-    int64_t d = tap_position(windows->taps[DEPTH], tile->dim[DEPTH], piece->dim[FILTER_DEPTH]), start[2];
-    Patch patch = {NULL, x->strides[HEIGHT] * windows->taps[HEIGHT].stride,
-                   x->strides[WIDTH] * windows->taps[WIDTH].stride};
-    for (int i = 0, axis = HEIGHT; i < 2; i++, axis++) {
-        Taps taps = windows->taps[axis];
-        int64_t position = tap_position(taps, tile->dim[axis] * method_of(s)->tile[axis], piece->dim[axis - DEPTH]);
-        int lo = 0, hi = (int)(pixels_in_tile(s, tile, axis) + taps_in_piece(s, piece, axis) - 1);
-        while (lo < hi && position + lo * taps.stride < 0) lo++;
-        while (lo < hi && position + (hi - 1) * taps.stride >= windows->input.axis[axis].hi) hi--;
-        if (lo == hi || !is_inside(d, windows->input.axis[DEPTH].hi)) return (Patch){x->data};
-        patch.lo[i] = lo;
-        patch.hi[i] = hi;
-        start[i] = position + lo * taps.stride;
-    }
-    patch.first = pixel_at(x, tile->dim[BATCH], d, start[0], start[1]);
-    return patch;
-}
-
 static void transform_inputs(const Part *part, const Box *tiles) {
     const WeightGradient *s = part->s;
     const Method *m = method_of(s);
     Span own = part->summation.filter.axis[FILTER_IN],
          channels = {part->summation.first_channel + own.lo, part->summation.first_channel + own.hi};
-    Box pixels = pixels_of(s, *tiles), read = read_box(&s->windows, &pixels, channels);
+    Box pixels = pixels_of(&m->tiling, tiles), read = read_box(&s->windows, &pixels, channels);
     int64_t strides[IMAGE_RANK];
     Tensor x = s->stages_x ? stage_box(s->windows.kernels, &part->summation.x, &read, part->scratch.staged, length(own),
                                        strides)
@@ -119,7 +70,7 @@ static void transform_inputs(const Part *part, const Box *tiles) {
     float *to = part->scratch.inputs;
     do {
         for (int64_t i = 0; i < length(part->pieces); i++) {
-            Patch patch = input_patch(s, &x, &tile, &m->pieces[part->pieces.lo + i]);
+            Patch patch = input_patch(&m->tiling, &x, &tile, &m->tiling.pieces[part->pieces.lo + i]);
             m->form->transform_input(&patch, length(own), to + i * part->scratch.piece_pitch,
                                      part->scratch.input_stride);
         }
@@ -130,7 +81,7 @@ static void transform_inputs(const Part *part, const Box *tiles) {
 static void transform_gradients(const Part *part, const Box *tiles) {
     const WeightGradient *s = part->s;
     const Method *m = method_of(s);
-    Box pixels = pixels_of(s, *tiles);
+    Box pixels = pixels_of(&m->tiling, tiles);
     Span columns = pixels.axis[CHANNEL] = columns_of(&part->summation.filter);
     int64_t strides[IMAGE_RANK];
     Tensor dy = s->stages_dy ? stage_box(s->windows.kernels, &part->summation.dy, &pixels, part->scratch.staged,
@@ -140,11 +91,11 @@ static void transform_gradients(const Part *part, const Box *tiles) {
     tile.rank = CHANNEL;
     float *to = part->scratch.gradients;
     do {
-        Patch patch = {pixel_at(&dy, tile.dim[BATCH], tile.dim[DEPTH], tile.dim[HEIGHT] * m->tile[HEIGHT],
-                                tile.dim[WIDTH] * m->tile[WIDTH]) +
+        Patch patch = {pixel_at(&dy, tile.dim[BATCH], tile.dim[DEPTH], tile.dim[HEIGHT] * m->tiling.tile[HEIGHT],
+                                tile.dim[WIDTH] * m->tiling.tile[WIDTH]) +
                            columns.lo,
                        dy.strides[HEIGHT], dy.strides[WIDTH],
-                       .hi = {(int)pixels_in_tile(s, &tile, HEIGHT), (int)pixels_in_tile(s, &tile, WIDTH)}};
+                       .hi = {pixels_in_tile(&m->tiling, &tile, HEIGHT), pixels_in_tile(&m->tiling, &tile, WIDTH)}};
         m->form->transform_gradient(&patch, length(columns), to, part->scratch.gradient_stride);
         to += part->scratch.width;
     } while (next_index(tiles, &tile));
@@ -164,14 +115,14 @@ static void multiply_points(const Part *part, int64_t tiles, bool adds, Lookahea
                  .b_step = scratch->width,
                  .c_row = scratch->width,
                  .finish = {.addend_stride = scratch->width, .lo = -INFINITY, .hi = INFINITY}};
-    for (int64_t point = 0; point < method_of(part->s)->points; point++) {
+    for (int64_t point = 0; point < method_of(part->s)->tiling.points; point++) {
         for (int64_t column = 0; column < columns; column += width) {
             gemm.n = min64(width, columns - column);
             gemm.a = scratch->inputs + point * scratch->input_stride;
             gemm.b = scratch->gradients + point * scratch->gradient_stride + column;
             gemm.c = scratch->sums + point * scratch->sum_stride + column;
             gemm.finish.addend = adds ? gemm.c : NULL;
-            fetch_share(&lookahead, &gemm);
+            take_portion(&lookahead, &gemm);
             kernels->gemm(&gemm);
         }
     }
@@ -183,12 +134,13 @@ static bool transform_sums(const Part *part, bool adds) {
     const Tensor *dw = &part->summation.dw;
     Span channels = part->summation.filter.axis[FILTER_IN], columns = columns_of(&part->summation.filter);
     for (int64_t i = 0; i < length(part->pieces); i++) {
-        Shape at = method_of(s)->pieces[part->pieces.lo + i];
+        const Piece *piece = &method_of(s)->tiling.pieces[part->pieces.lo + i];
+        Shape at = SHAPE(piece->first[DEPTH], piece->first[HEIGHT], piece->first[WIDTH], 0, columns.lo);
         Patch taps = {NULL, dw->strides[FILTER_HEIGHT] * s->windows.taps[HEIGHT].stride,
                       dw->strides[FILTER_WIDTH] * s->windows.taps[WIDTH].stride,
-                      .hi = {(int)taps_in_piece(s, &at, HEIGHT), (int)taps_in_piece(s, &at, WIDTH)}};
+                      .hi = {(int)piece->count[HEIGHT], (int)piece->count[WIDTH]}};
         const float *sums = part->scratch.sums + i * part->scratch.piece_pitch * part->scratch.width;
-        at.dim[FILTER_OUT] = columns.lo;
+
         for (at.dim[FILTER_IN] = channels.lo; at.dim[FILTER_IN] < channels.hi;
              at.dim[FILTER_IN]++, sums += part->scratch.width) {
             taps.first = floats_at(dw, offset_at(dw, &at));
@@ -206,11 +158,11 @@ static bool sum_pieces(const Part *part, const Box *tiles) {
     for (int64_t done = 0, more = true; more;) {
         Box block = blocks.block;
         more = next_block(&blocks);
-        Box next = pixels_of(part->s, blocks.block);
+        Box next = pixels_of(&m->tiling, &blocks.block);
         transform_inputs(part, &block);
         transform_gradients(part, &block);
         multiply_points(part, rows_of(&block), done++ % BLOCKS_PER_SUM,
-                        look_ahead(part->s, &part->summation, more ? &next : NULL, m->points));
+                        look_ahead(part->s, &part->summation, more ? &next : NULL, m->tiling.points));
         if ((!more || done % BLOCKS_PER_SUM == 0) && !transform_sums(part, done > BLOCKS_PER_SUM)) return false;
     }
     return true;
@@ -219,7 +171,7 @@ static bool sum_pieces(const Part *part, const Box *tiles) {
 /* The transforms would smear an infinity over all taps, so a block that meets one is summed again, directly. */
 static void sum(const WeightGradient *s, const Summation *summation) {
     const Method *m = method_of(s);
-    Box tiles = tiles_of(m, summation->pixels), first = first_block(&tiles, m->tiles).block;
+    Box tiles = tiles_of(&m->tiling, &summation->pixels), first = first_block(&tiles, m->tiles).block;
     Part part = {s, *summation, scratch_for(s, &first, &(Workspace){summation->scratch})};
     Span channels = summation->filter.axis[FILTER_IN], columns = columns_of(&summation->filter);
     for (int64_t k = columns.lo; k < columns.hi; k += m->columns) {
@@ -227,8 +179,8 @@ static void sum(const WeightGradient *s, const Summation *summation) {
             part.summation.filter.axis[FILTER_IN] = (Span){c, min64(c + m->channels, channels.hi)};
             part.summation.filter.axis[FILTER_OUT] = (Span){k, min64(k + m->columns, columns.hi)};
             bool finite = true;
-            for (int64_t piece = 0; piece < m->n_pieces && finite; piece += m->pieces_per_block) {
-                part.pieces = (Span){piece, min64(piece + m->pieces_per_block, m->n_pieces)};
+            for (int64_t piece = 0; piece < m->tiling.n_pieces && finite; piece += m->pieces_per_block) {
+                part.pieces = (Span){piece, min64(piece + m->pieces_per_block, m->tiling.n_pieces)};
                 finite = sum_pieces(&part, &tiles);
             }
             if (!finite) sum_directly(s, &part.summation);
@@ -239,7 +191,7 @@ static void sum(const WeightGradient *s, const Summation *summation) {
 static Cost cost(const WeightGradient *s, const Box *filter, const Box *pixels) {
     const Method *m = method_of(s);
     const Kernels *kernels = s->windows.kernels;
-    Box tiles = tiles_of(m, *pixels), first = first_block(&tiles, m->tiles).block, one = *filter;
+    Box tiles = tiles_of(&m->tiling, pixels), first = first_block(&tiles, m->tiles).block, one = *filter;
     one.axis[FILTER_IN] = (Span){0, m->channels};
     one.axis[FILTER_OUT] = (Span){0, m->columns};
     Workspace workspace = {0};
@@ -252,23 +204,12 @@ static Cost cost(const WeightGradient *s, const Box *filter, const Box *pixels) 
         count * (4 * vectors_in + 3 * vectors_out);
     double per_point = per_block * (double)rows_of(&tiles) / count + 3 * sums;
     double blocks = (double)length(filter->axis[FILTER_IN]) / (double)m->channels * (double)length(columns_of(filter)) /
-                    (double)m->columns * m->n_pieces / m->pieces_per_block;
-    return (Cost){CYCLE * blocks * (double)m->points * per_point,
+                    (double)m->columns * (double)m->tiling.n_pieces / (double)m->pieces_per_block;
+    return (Cost){CYCLE * blocks * (double)m->tiling.points * per_point,
                   max64(workspace.bytes, direct_cost(s, &one, pixels).scratch)};
 }
 
 /* ---- The offer ---- */
-
-static void list_pieces(Pool *pool, const WeightGradient *s, Method *m) {
-    Box filter = whole_box(&s->filter);
-    Shape tap = {.rank = FILTER_IN};
-    do {
-        bool starts = true;
-        for (int axis = HEIGHT; axis <= WIDTH; axis++)
-            starts &= tap.dim[axis - DEPTH] / s->windows.taps[axis].stride % m->taps[axis] == 0;
-        if (starts) APPEND(pool, m->pieces, m->n_pieces, SHAPE(tap.dim[0], tap.dim[1], tap.dim[2], 0, 0));
-    } while (next_index(&filter, &tap));
-}
 
 /* Even parts of at most `most`, in whole vectors unless there is only one. */
 static int64_t even_part(int64_t total, int64_t most, int64_t lanes) {
@@ -284,31 +225,19 @@ static void choose_blocks(const WeightGradient *s, Method *m) {
     m->columns = even_part(s->group_columns, side, lanes);
     m->tiles = side / 2;
     int64_t piece_sums = round_up(m->channels, lanes) * max64(m->columns, side / 2);
-    m->pieces_per_block = (int)even_part(m->n_pieces, max64(side * side / piece_sums, 1), 1);
+    m->pieces_per_block = even_part(m->tiling.n_pieces, max64(side * side / piece_sums, 1), 1);
 }
 
 static const char *propose(const Problem *problem, Proposal *proposal) {
-    enum { MOST_TAPS = 1024, WIDEST_STRIDE = 4 };
+
     WeightGradient described;
     const char *why_not = describe_gradient(problem, &described);
     if (why_not) return why_not;
     if (problem->exact || described.is_integer) return "has to be exact";
-    const Kernels *kernels = problem->cpu->kernels;
-    Method m = {&kernels->gradient_forms[problem->variant], 1, {1, 1}, {1, 1}};
-    for (int axis = HEIGHT; axis <= WIDTH; axis++) {
-        WinogradAxis form = m.form->axis[axis - HEIGHT];
-        Taps taps = described.windows.taps[axis];
-        if (taps.dilation > 1 || taps.stride > WIDEST_STRIDE || (form.points > 1) != (taps.size > taps.stride))
-            return "has a filter that the tile does not fit";
-        m.points *= form.points;
-        m.taps[axis] = form.outputs;
-        m.tile[axis] = form.points - form.outputs + 1;
-    }
-    if (described.windows.taps[DEPTH].dilation > 1 || described.windows.taps[DEPTH].stride > WIDEST_STRIDE)
-        return "has taps too far apart";
+    const GradientForm *form = &problem->cpu->kernels->gradient_forms[problem->variant];
+    if (!fits_form(described.windows.taps, form->axis, true)) return "has a filter that the tile does not fit";
+    Method m = {form, tile_windows(problem->pool, &described.windows, &described.pixels, form->axis, true)};
     const int64_t *filter = described.filter.dim;
-    if (filter[FILTER_DEPTH] * filter[FILTER_HEIGHT] * filter[FILTER_WIDTH] > MOST_TAPS) return "has over 1024 taps";
-    list_pieces(problem->pool, &described, &m);
     choose_blocks(&described, &m);
     WeightGradient *s = pool_copy(problem->pool, &described, 1, sizeof *s);
     s->method = (GradientMethod){sum, cost, SHAPE(filter[0], filter[1], filter[2], m.channels, m.columns),

@@ -4,13 +4,17 @@
 static Lines lines_of(const Tensor *t, const Box *box) {
     int64_t pixels = length(box->axis[WIDTH]), channels = length(box->axis[CHANNEL]);
     int64_t floats = (pixels - 1) * t->strides[WIDTH] + channels;
-    if (!box_volume(box) || floats <= 0 || floats > 2 * pixels * channels) return (Lines){0};
+    if (t->dtype != SNUG_F32 || t->strides[CHANNEL] > 1 || !box_volume(box) || floats <= 0 ||
+        floats > 2 * pixels * channels)
+        return (Lines){0};
     Shape first = box_start(box);
-    return (Lines){floats_at(t, offset_at(t, &first)), length(box->axis[HEIGHT]), t->strides[HEIGHT], floats};
+    Lines lines = {floats_at(t, offset_at(t, &first)), length(box->axis[HEIGHT]), t->strides[HEIGHT], floats};
+    return lines.stride == floats ? (Lines){lines.first, 1, 0, lines.count * floats} : lines;
 }
 
-Lookahead plan_lookahead(const Job *job, const Box *result, const Box *input, int64_t calls) {
-    Lines a = lines_of(job->out, result), b = lines_of(job->in, input);
+Lookahead plan_lookahead(const Tensor *first, const Box *first_box, const Tensor *second, const Box *second_box,
+                         int64_t calls) {
+    Lines a = lines_of(first, first_box), b = lines_of(second, second_box);
     /* The last portion of each line is short. */
     return (Lookahead){
         {a, b}, .portion = ceil_div(a.count * a.floats + b.count * b.floats, max64(calls - a.count - b.count, 1))};

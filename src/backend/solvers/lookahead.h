@@ -14,8 +14,9 @@ typedef struct {
     int64_t done, portion; /* floats */
 } Lookahead;
 
-/* For boxes of the job's result and of its input 0, over `calls` GEMMs. Either may be empty. */
-Lookahead plan_lookahead(const Job *job, const Box *result, const Box *input, int64_t calls);
+/* For a box of each of two tensors, over `calls` GEMMs. Either may be empty. */
+Lookahead plan_lookahead(const Tensor *first, const Box *first_box, const Tensor *second, const Box *second_box,
+                         int64_t calls);
 
 /* Replaces what the GEMM was to prefetch, while there is anything left. */
 void take_portion(Lookahead *lookahead, Gemm *gemm);

@@ -29,11 +29,14 @@ void pack_panel(const Panels *p, const Node *source, const Tensor *from, int64_t
     int64_t columns = min64(p->width, p->columns - column);
     int64_t start = from->offset + column * from->strides[p->column_axis] +
                     group * (last_extent(source) / p->groups) * from->strides[last];
-    if (columns < p->width) memset(to, 0, p->taps * p->depth * p->width * sizeof *to);
+    bool has_gaps = columns < p->width;
+    for (int64_t tap = 0; p->tap_order && tap < p->taps; tap++) has_gaps |= p->tap_order[tap] < 0;
+    if (has_gaps) memset(to, 0, p->taps * p->depth * p->width * sizeof *to);
     /* A filter's taps usually lie together, so all of them are taken from one part of the depth before the next. */
     int64_t part = p->taps > 1 ? p->kernels->lanes : p->depth;
     for (int64_t k = 0; k < p->depth; k += part) {
         for (int64_t tap = 0; tap < p->taps; tap++) {
+            if (p->tap_order && p->tap_order[tap] < 0) continue;
             int64_t offset = start + tap_offset(p, source, from, tap) + k * from->strides[p->depth_axis];
             p->kernels->copy(
                 &(Matrix){to + (tap / run * run * p->depth + tap % run + k * run) * p->width, run * p->width, 1},

@@ -8,8 +8,8 @@ typedef struct {
     const Kernels *kernels;
     int64_t groups, taps, depth, columns; /* the last two per group */
     int depth_axis, column_axis;          /* of the source; the groups lie along its last axis */
-    const int64_t *tap_order;             /* each tap's row-major place among the source's; NULL for the same */
-    int64_t width, size;                  /* of a panel */
+    const int64_t *tap_order; /* each tap's row-major place among the source's; NULL for the same, -1 for zeros */
+    int64_t width, size;      /* of a panel */
 } Panels;
 
 /* A whole number of vectors that wastes few lanes, and gives threads equal shares. */

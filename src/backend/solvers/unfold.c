@@ -4,26 +4,6 @@ Box filter_of(const Taps *taps, int64_t channels) {
     return whole_box(&SHAPE(taps[DEPTH].size, taps[HEIGHT].size, taps[WIDTH].size, channels, 1));
 }
 
-Box padded_box(const Windows *windows, const Box *pixels, Span channels) {
-    Box box = *pixels;
-    for (int axis = DEPTH; axis <= WIDTH; axis++) {
-        Taps taps = windows->taps[axis];
-        box.axis[axis] = (Span){tap_position(taps, pixels->axis[axis].lo, 0),
-                                tap_position(taps, pixels->axis[axis].hi - 1, taps.size - 1) + 1};
-    }
-    box.axis[CHANNEL] = channels;
-    return box;
-}
-
-Box read_box(const Windows *windows, const Box *pixels, Span channels) {
-    Box box = padded_box(windows, pixels, channels);
-    for (int axis = DEPTH; axis <= WIDTH; axis++) {
-        int64_t extent = windows->input.axis[axis].hi, lo = clamp64(box.axis[axis].lo, 0, extent);
-        box.axis[axis] = (Span){lo, clamp64(box.axis[axis].hi, lo, extent)};
-    }
-    return box;
-}
-
 int64_t most_read(const Windows *windows, const Box *pixels) {
     int64_t count = length(pixels->axis[BATCH]);
     for (int axis = DEPTH; axis <= WIDTH; axis++) {

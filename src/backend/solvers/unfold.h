@@ -10,11 +10,7 @@ enum { FILTER_DEPTH, FILTER_HEIGHT, FILTER_WIDTH, FILTER_IN, FILTER_OUT };
 /* All the taps of `channels` input channels, and one column. */
 Box filter_of(const Taps *taps, int64_t channels);
 
-/* What some pixels read of the input's given channels, with the padding and without. The second may be empty. */
-Box padded_box(const Windows *windows, const Box *pixels, Span channels);
-Box read_box(const Windows *windows, const Box *pixels, Span channels);
-
-int64_t most_read(const Windows *windows, const Box *pixels); /* pixels of that, wherever the box lies */
+int64_t most_read(const Windows *windows, const Box *pixels); /* pixels of read_box(), wherever the box lies */
 
 /* Whether kernels cannot read the node's memory as it is, because it is not channels-last f32. */
 static inline bool needs_staging(const Node *x) { return x->dtype != SNUG_F32 || !has_dense_rows(x); }
@@ -26,9 +22,6 @@ Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, flo
 /* The same for their padded_box(), densely. */
 Tensor stage_padded(const Windows *windows, const Tensor *from, const Box *pixels, Span channels, float *room,
                     int64_t strides[IMAGE_RANK]);
-
-/* A pitch of an odd number of cache lines keeps rows from competing for the same sets.  */
-static inline int64_t odd_pitch(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
 /* Writes a row of [tap][channel] for each of `pixels`, with zeros for the padding. `filter` has the taps and, on
  * FILTER_IN, the input's channels. The rows are f32, or bytes as copy_bytes makes them if `to` is SNUG_U8. */

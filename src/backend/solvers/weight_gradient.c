@@ -152,35 +152,11 @@ const char *offer_gradient(const Problem *problem, WeightGradient *s, Proposal *
     return plan_epilogue(problem, false, &s->epilogue);
 }
 
-/* ---- Prefetching ---- */
-
-/* A box is worth fetching as one range if most of that range is in it. */
-static int64_t dense_range(const Tensor *t, const Box *box, const char **first) {
-    Shape start = box_start(box), extents = start, strides = shape_from(IMAGE_RANK, t->strides);
-    for (int axis = 0; axis < IMAGE_RANK; axis++) extents.dim[axis] = length(box->axis[axis]);
-    int64_t span = span_of(&extents, &strides);
-    *first = (const char *)t->data + bytes_of(t->dtype, offset_at(t, &start));
-    return span <= 2 * box_volume(box) ? bytes_of(t->dtype, span) : 0;
-}
-
 Lookahead look_ahead(const WeightGradient *s, const Summation *summation, const Box *next, int64_t gemms) {
-    Lookahead lookahead = {0};
-    if (!next) return lookahead;
+    if (!next) return (Lookahead){0};
     Span in = summation->filter.axis[FILTER_IN];
     Box read = read_box(&s->windows, next, (Span){summation->first_channel + in.lo, summation->first_channel + in.hi}),
         pixels = *next;
     pixels.axis[CHANNEL] = summation->filter.axis[FILTER_OUT];
-    lookahead.bytes[0] = dense_range(&summation->dy, &pixels, &lookahead.at[0]);
-    lookahead.bytes[1] = dense_range(&summation->x, &read, &lookahead.at[1]);
-    lookahead.share = ceil_div(lookahead.bytes[0] + lookahead.bytes[1], max64(gemms - 1, 1));
-    return lookahead;
-}
-
-void fetch_share(Lookahead *lookahead, Gemm *gemm) {
-    int which = !lookahead->bytes[0];
-    gemm->upcoming = lookahead->at[which];
-    gemm->upcoming_bytes = min64(lookahead->share, lookahead->bytes[which]);
-    if (!gemm->upcoming_bytes) return;
-    lookahead->at[which] += gemm->upcoming_bytes;
-    lookahead->bytes[which] -= gemm->upcoming_bytes;
+    return plan_lookahead(&summation->dy, &pixels, &summation->x, &read, gemms);
 }

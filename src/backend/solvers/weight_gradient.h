@@ -3,6 +3,7 @@
  * order. Their number follows from the shapes alone, so the bits do not depend on the threads. */
 #pragma once
 
+#include "backend/solvers/lookahead.h"
 #include "backend/solvers/unfold.h"
 
 /* One call of a method: dw's `filter`, within one group, is to be the sum over `pixels` of dy. All is lifted. */
@@ -50,12 +51,5 @@ Cost direct_cost(const WeightGradient *s, const Box *filter, const Box *pixels);
 const char *propose_gradient_by(void (*multiply)(const Gemm *gemm), int64_t width, const Problem *problem,
                                 Proposal *proposal);
 
-/* The next block's operands, which the GEMMs of this one fetch between them. */
-typedef struct {
-    const char *at[2];
-    int64_t bytes[2], share;
-} Lookahead;
-
-/* `next` is a box of dy's pixels, or NULL. */
+/* For the GEMMs of one block to fetch the operands of the `next`, which is a box of dy's pixels or NULL. */
 Lookahead look_ahead(const WeightGradient *s, const Summation *summation, const Box *next, int64_t gemms);
-void fetch_share(Lookahead *lookahead, Gemm *gemm);

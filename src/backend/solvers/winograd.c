@@ -6,16 +6,19 @@
 
 enum { FORMS = 8 };
 
-static bool run_pack(const Job *job) {
-    const Winograd *s = state_of(job->node);
+static void pack_class(const Winograd *s, const Job *job, int64_t index) {
     const Panels *p = panels_of(s);
-    for (int64_t i = job->box->axis[0].lo; i < job->box->axis[0].hi; i++) {
-        float *panel = floats_at(job->out, job->out->offset + i * p->size);
-        pack_panel(p, job->node->in[0], job->in, i, s->taps, panel);
-        for (int64_t slice = 0; s->weights == WEIGHTS_STORED && slice < s->sources * s->slices; slice++)
-            s->form->transform_weights(panel + filter_slice(s, slice), slice_depth(s, slice), p->width,
-                                       panel + stored_slice(s, slice), slice_depth(s, slice) * p->width);
-    }
+    float *panel = floats_at(job->out, job->out->offset + index * p->size + s->offset);
+    pack_panel(p, job->node->in[0], job->in, index, s->taps, panel);
+    for (int64_t slice = 0; s->weights == WEIGHTS_STORED && slice < s->sources * s->slices; slice++)
+        s->form->transform_weights(panel + filter_slice(s, slice), slice_depth(s, slice), p->width,
+                                   panel + stored_slice(s, slice), slice_depth(s, slice) * p->width);
+}
+
+static bool run_pack(const Job *job) {
+    const Winograd *classes = state_of(job->node);
+    for (int64_t i = job->box->axis[0].lo; i < job->box->axis[0].hi; i++)
+        for (int64_t c = 0; c < classes->geometry.n_classes; c++) pack_class(&classes[c], job, i);
     return true;
 }
 
@@ -23,10 +26,9 @@ static bool run_pack(const Job *job) {
 static const double weight_cycles = 2.5, fused_cycles = 4;
 static double transform_cycles(const Winograd *s) { return 0.5 + 0.45 * sqrt((double)s->points); }
 
-static Cost cost(const Node *node, const Box *box) {
-    const Winograd *s = state_of(node);
+static Cost class_cost(const Winograd *s, const Box *box) {
     const Panels *p = panels_of(s);
-    Box pixels = lifted_box(box), tiles = tiles_of(s, &pixels), block = first_tiles(s, &tiles).block;
+    Box tiles = tiles_of(&s->tiling, box), block = first_tiles(s, &tiles).block;
     Workspace workspace = {0};
     winograd_scratch(s, &block, &workspace);
     int64_t count = rows_of(&block), columns = length(columns_of(box)), lanes = p->kernels->lanes;
@@ -45,18 +47,60 @@ static Cost cost(const Node *node, const Box *box) {
     return (Cost){blocks * seconds + tail_seconds(&s->epilogue, box), workspace.bytes};
 }
 
+static Cost cost(const Node *node, const Box *box) {
+    const Winograd *classes = state_of(node);
+    const Geometry *g = &classes->geometry;
+    Cost total = {0};
+    for (int64_t c = 0; c < g->n_classes; c++) {
+        Box pixels = class_box(g, &g->classes[c], lifted_box(box));
+        Cost own = box_volume(&pixels) ? class_cost(&classes[c], &pixels) : (Cost){0};
+        total = (Cost){total.seconds + own.seconds, max64(total.scratch, own.scratch)};
+    }
+    return total;
+}
+
 /* Of reading the same bytes again and again. */
 static double bandwidth_for(const Machine *machine, int64_t bytes) {
     if (bytes < machine->private_cache) return INFINITY;
     return bytes < machine->shared_cache / 2 ? machine->shared_bandwidth : machine->memory_bandwidth;
 }
 
-static bool suits(WinogradAxis axis, Taps taps) {
-    return axis.points == 1 || (taps.size == axis.points - axis.outputs + 1 && taps.stride == 1 && taps.dilation == 1);
+/* Lists the source's taps piece by piece. */
+static void order_taps(Pool *pool, Winograd *s, const PixelClass *class) {
+    Panels *p = &s->geometry.panels;
+    int64_t *order = NEW(pool, int64_t, s->sources * s->taps), across = s->tiling.taps[WIDTH];
+    for (int64_t i = 0; i < s->sources * s->taps; i++) {
+        const Piece *piece = &s->tiling.pieces[i / s->taps];
+        int64_t within[IMAGE_RANK] = {[HEIGHT] = i % s->taps / across, [WIDTH] = i % across}, tap = 0;
+        for (int axis = DEPTH; axis <= WIDTH; axis++)
+            tap = tap * class->taps[axis].size + piece->first[axis] + within[axis] * class->taps[axis].stride;
+        bool exists = within[HEIGHT] < piece->count[HEIGHT] && within[WIDTH] < piece->count[WIDTH];
+        order[i] = !exists ? -1 : p->tap_order ? p->tap_order[class->first_tap + tap] : tap;
+    }
+    p->tap_order = order;
+    p->taps = s->sources * s->taps;
+}
+
+/* Completes `s` for one class, and returns the floats that it takes of a panel. */
+static int64_t describe_class(const Problem *problem, Winograd *s, const PixelClass *class) {
+    enum { STORED_SLICE = 128, SCRATCH_SLICE = 32 };
+    Box all = whole_box(&problem->node->shape), own = class_box(&s->geometry, class, lifted_box(&all));
+    Shape pixels = {IMAGE_RANK};
+    for (int axis = 0; axis < IMAGE_RANK; axis++) pixels.dim[axis] = own.axis[axis].hi;
+    Windows windows = class_windows(&s->geometry, class);
+    s->tiling = tile_windows(problem->pool, &windows, &pixels, s->form->axis, false);
+    s->points = s->tiling.points;
+    s->taps = s->tiling.taps[HEIGHT] * s->tiling.taps[WIDTH];
+    s->sources = s->tiling.n_pieces;
+    order_taps(problem->pool, s, class);
+    int64_t depth = panels_of(s)->depth, most = s->weights == WEIGHTS_STORED ? STORED_SLICE : SCRATCH_SLICE;
+    s->slice = round_up(ceil_div(depth, ceil_div(depth, most)), problem->cpu->kernels->lanes);
+    if (s->weights == WEIGHTS_IN_REGISTERS) s->slice = FUSED_SLICE;
+    s->slices = ceil_div(depth, s->slice);
+    return (s->weights == WEIGHTS_STORED ? stored_slice : filter_slice)(s, s->sources * s->slices);
 }
 
 static const char *propose(const Problem *problem, Proposal *proposal) {
-    enum { STORED_SLICE = 128, SCRATCH_SLICE = 32 };
     const Node *node = problem->node;
     const Kernels *kernels = problem->cpu->kernels;
     WinogradWeights weights = problem->variant == 2 * FORMS ? WEIGHTS_IN_REGISTERS : problem->variant % 2;
@@ -64,49 +108,35 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     if (weights == WEIGHTS_IN_REGISTERS && !kernels->winograd_fused) return "needs 32 vector registers";
     if (problem->exact) return "is ruled out by the exact math mode";
     if (node->conv.groups > 1) return "is grouped";
-    if (node->conv.direction == CONV_BACKWARD_WEIGHTS ||
-        volume(&node->in[1]->shape) == last_extent(node) * last_extent(node->in[0]))
-        return "has no filter to transform";
+    if (node->conv.direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
+    if (!fits_form(windows_of(problem).taps, form->axis, false)) return "has a filter that the tile does not fit";
     Geometry geometry;
+    Epilogue epilogue;
     const char *why_not = find_geometry(problem, &geometry);
-    if (why_not) return why_not;
-    const Taps *taps = geometry.classes->taps;
-    if (geometry.is_strided_backward || !suits(form->axis[0], taps[HEIGHT]) || !suits(form->axis[1], taps[WIDTH]) ||
-        (form->axis[1].points == 1 && taps[WIDTH].size > 1))
-        return "has a filter that the tile does not fit";
+    if (why_not || (why_not = plan_epilogue(problem, true, &epilogue))) return why_not;
+    for (int64_t c = 0; c < geometry.n_classes; c++)
+        if (!geometry.classes[c].n_taps) return "has pixels that no tap reaches";
 
-    Winograd *s = NEW(problem->pool, Winograd, 1);
-    *s = (Winograd){.geometry = geometry,
-                    .form = form,
-                    .weights = weights,
-                    .points = 1,
-                    .taps = 1,
-                    .outputs = {1, 1, form->axis[0].outputs, form->axis[1].outputs, 1},
-                    .result = lifted_shape(&node->shape)};
-    for (int i = 0; i < 2; i++) {
-        s->points *= form->axis[i].points;
-        s->taps *= form->axis[i].points - form->axis[i].outputs + 1;
-    }
-    Panels *p = &s->geometry.panels;
-    s->sources = p->taps / s->taps;
-    s->slice =
-        round_up(ceil_div(p->depth, ceil_div(p->depth, weights == WEIGHTS_STORED ? STORED_SLICE : SCRATCH_SLICE)),
-                 kernels->lanes);
-    if (weights == WEIGHTS_IN_REGISTERS) s->slice = FUSED_SLICE;
-    s->slices = ceil_div(p->depth, s->slice);
+    Panels *p = &geometry.panels;
     offer_pack(p, weights == WEIGHTS_IN_REGISTERS ? kernels->lanes : panel_width(kernels, p->columns), proposal);
-    replace_pack(p, (weights == WEIGHTS_STORED ? stored_slice : filter_slice)(s, s->sources * s->slices), run_pack, s,
-                 proposal);
-    s->weight_bandwidth = bandwidth_for(&problem->cpu->machine, bytes_of(SNUG_F32, volume(&proposal->packed)));
+    Winograd *s = NEW(problem->pool, Winograd, geometry.n_classes);
+    int64_t size = 0;
+    for (int64_t c = 0; c < geometry.n_classes; c++) {
+        s[c] = (Winograd){epilogue, geometry, .form = form, .weights = weights, .offset = size};
+        size += describe_class(problem, &s[c], &geometry.classes[c]);
+    }
+    for (int64_t c = 0; c < geometry.n_classes; c++) {
+        replace_pack(&s[c].geometry.panels, size, run_pack, s, proposal);
+        s[c].weight_bandwidth = bandwidth_for(&problem->cpu->machine, bytes_of(SNUG_F32, volume(&proposal->packed)));
+    }
 
     Shape grain = row_grain(node, p->width);
     for (int axis = WIDTH, own = grain.rank - 2; axis >= HEIGHT && own > 0; axis--, own--)
-        grain.dim[own] = s->outputs[axis];
+        grain.dim[own] = s->tiling.tile[axis] * geometry.spacing[axis];
     set_offer(proposal, grain, cost, winograd_fill, s);
     proposal->dense_inputs = 1;
-    why_not = plan_epilogue(problem, true, &s->epilogue);
-    proposal->offer.overwrites = overwritable_addend(&s->epilogue);
-    return why_not;
+    proposal->offer.overwrites = overwritable_addend(&epilogue);
+    return NULL;
 }
 
 const Solver winograd_solver = {"winograd", PRIM_CONV, .variants = 2 * FORMS + 1, .propose = propose};

@@ -2,10 +2,11 @@
  * is in cache. winograd.c makes the offer and packs, winograd_fill.c runs, and winograd_repair.c recomputes the tiles
  * that come out non-finite, since the transforms would smear an infinity over all of one.
  *
- * Taps on an axis that the form does not transform are "sources": further channels, read at another position. */
+ * The pieces of the filter are "sources": further channels, read at another position. Each class of a strided backward
+ * convolution is a Winograd convolution of its own, with its own part of every panel. */
 #pragma once
 
-#include "backend/solvers/geometry.h"
+#include "backend/solvers/tiling.h"
 
 /* Transformed weights are four times the filter or more. Unless many tiles share them, it is faster to transform the
  * filter again for each block than to fetch them. */
@@ -15,13 +16,13 @@ typedef enum { WEIGHTS_STORED, WEIGHTS_IN_SCRATCH, WEIGHTS_IN_REGISTERS } Winogr
  * [slice][point][channel][width]. */
 typedef struct {
     Epilogue epilogue;
-    Geometry geometry;
+    Geometry geometry; /* the panels' taps are this class's, filled up with zeros to whole pieces */
+    Tiling tiling;
     const WinogradForm *form;
     WinogradWeights weights;
     int64_t points, taps, sources; /* taps per source */
     int64_t slice, slices;         /* the channels that one GEMM sums, and how many such parts a source has */
-    int64_t outputs[IMAGE_RANK];   /* per tile */
-    Shape result;
+    int64_t offset;                /* of the class in a panel */
     double weight_bandwidth;
 } Winograd;
 
@@ -45,12 +46,7 @@ static inline int64_t stored_slice(const Winograd *s, int64_t slice) {
     return filter_slice(s, s->sources * s->slices) + slice_start(s, slice) * s->points * panels_of(s)->width;
 }
 
-Box tiles_of(const Winograd *s, const Box *pixels);
-Box pixels_of(const Winograd *s, const Box *tiles);
 Blocks first_tiles(const Winograd *s, const Box *tiles);
-
-/* The input that a source of a tile reads: only what the tile's real outputs need. */
-Patch input_patch(const Winograd *s, const Tensor *x, const Shape *tile, int64_t source);
 
 /* Either all slices of a block are transformed and the panels take turns, or the sums of all panels are kept and the
  * slices take turns: whichever needs less room. */

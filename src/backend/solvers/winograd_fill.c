@@ -3,30 +3,11 @@
 #include "backend/solvers/lookahead.h"
 #include "backend/solvers/winograd.h"
 
-Box tiles_of(const Winograd *s, const Box *pixels) {
-    Box tiles = *pixels;
-    for (int axis = HEIGHT; axis <= WIDTH; axis++)
-        tiles.axis[axis] =
-            (Span){pixels->axis[axis].lo / s->outputs[axis], ceil_div(pixels->axis[axis].hi, s->outputs[axis])};
-    return tiles;
-}
-
-Box pixels_of(const Winograd *s, const Box *tiles) {
-    Box pixels = *tiles;
-    for (int axis = HEIGHT; axis <= WIDTH; axis++)
-        pixels.axis[axis] = (Span){tiles->axis[axis].lo * s->outputs[axis],
-                                   min64(tiles->axis[axis].hi * s->outputs[axis], s->result.dim[axis])};
-    return pixels;
-}
-
 /* Stored weights come from cache, so a block is small enough to keep its tiles there. Others cost once per block. */
 Blocks first_tiles(const Winograd *s, const Box *tiles) {
     static const int most[] = {[WEIGHTS_STORED] = 18, [WEIGHTS_IN_SCRATCH] = 64, [WEIGHTS_IN_REGISTERS] = FUSED_TILES};
     return first_block(tiles, most[s->weights]);
 }
-
-/* Points lie an odd number of cache lines apart, so that a tile's do not compete for one set. */
-static int64_t point_stride(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
 WinogradScratch winograd_scratch(const Winograd *s, const Box *block, Workspace *workspace) {
     enum { SUMS_THAT_STAY_IN_CACHE = 96 << 10 };
@@ -36,42 +17,15 @@ WinogradScratch winograd_scratch(const Winograd *s, const Box *block, Workspace 
                         (panels == 1 || s->points * tiles * panels * width <= SUMS_THAT_STAY_IN_CACHE);
     WinogradScratch scratch = {.held_slices = holds_panels ? 1 : slices,
                                .held_panels = holds_panels ? panels : 1,
-                               .input_stride = point_stride(tiles * s->slice),
-                               .weight_stride = point_stride(s->slice * width),
-                               .sum_stride = point_stride(tiles * width)};
+                               .input_stride = odd_pitch(tiles * s->slice),
+                               .weight_stride = odd_pitch(s->slice * width),
+                               .sum_stride = odd_pitch(tiles * width)};
     scratch.inputs = TAKE(workspace, float, (scratch.held_slices * s->points * scratch.input_stride));
     scratch.weights =
         TAKE(workspace, float, s->weights == WEIGHTS_IN_SCRATCH ? (s->points * scratch.weight_stride) : 0);
     scratch.sums = TAKE(workspace, float, (scratch.held_panels * s->points * scratch.sum_stride));
     scratch.registers = take_registers(&s->epilogue, workspace);
     return scratch;
-}
-
-Patch input_patch(const Winograd *s, const Tensor *x, const Shape *tile, int64_t source) {
-    const Taps *taps = s->geometry.classes->taps;
-    const Shape *input = &s->geometry.input;
-    Patch patch = {.row_stride = x->strides[HEIGHT], .pixel_stride = x->strides[WIDTH]};
-    int64_t start[IMAGE_RANK];
-    bool exists = true;
-    for (int axis = WIDTH; axis >= DEPTH; axis--) {
-        int64_t first = tile->dim[axis] * s->outputs[axis], reach = 1, tap = 0;
-        if (s->outputs[axis] > 1) {
-            reach = min64(s->outputs[axis], s->result.dim[axis] - first) + taps[axis].size - 1;
-        } else if (source) {
-            tap = source % taps[axis].size;
-            source /= taps[axis].size;
-        }
-        int64_t position = tap_position(taps[axis], first, tap);
-        int64_t lo = clamp64(-position, 0, reach), hi = clamp64(input->dim[axis] - position, lo, reach);
-        exists &= lo < hi;
-        start[axis] = position + lo;
-        if (axis == DEPTH) break;
-        patch.lo[axis - HEIGHT] = (int)lo;
-        patch.hi[axis - HEIGHT] = (int)hi;
-    }
-    if (!exists) return (Patch){x->data};
-    patch.first = pixel_at(x, tile->dim[BATCH], start[DEPTH], start[HEIGHT], start[WIDTH]);
-    return patch;
 }
 
 /* A block of tiles on its way through the three stages. */
@@ -92,7 +46,7 @@ static float *sums_of(const Pass *pass, int64_t held) {
 }
 
 static const float *panel_at(const Pass *pass, int64_t panel) {
-    return floats_at(&pass->job->in[1], pass->job->in[1].offset + panel * panels_of(pass->s)->size);
+    return floats_at(&pass->job->in[1], pass->job->in[1].offset + panel * panels_of(pass->s)->size + pass->s->offset);
 }
 
 static Span panel_columns(const Panels *p, int64_t panel) {
@@ -109,7 +63,7 @@ static void transform_inputs(const Pass *pass, int64_t first) {
     float *row = inputs_of(pass, first);
     do {
         for (int64_t held = 0, source = first_source; held < pass->scratch.held_slices; source++) {
-            Patch patch = input_patch(s, pass->job->in, &tile, source);
+            Patch patch = input_patch(&s->tiling, pass->job->in, &tile, &s->tiling.pieces[source]);
             patch.first += first_channel;
             for (int64_t left = panels_of(s)->depth - first_channel; left > 0 && held < pass->scratch.held_slices;
                  left -= s->slice) {
@@ -173,10 +127,9 @@ static void transform_outputs(const Pass *pass, int64_t panel, float *sums) {
     tile.rank = CHANNEL;
     at.dim[CHANNEL] = columns.lo;
     do {
-        for (int axis = 0; axis < CHANNEL; axis++) at.dim[axis] = tile.dim[axis] * s->outputs[axis];
+        for (int axis = 0; axis < CHANNEL; axis++) at.dim[axis] = tile.dim[axis] * s->tiling.tile[axis];
         Patch y = {floats_at(out, offset_at(out, &at)), out->strides[HEIGHT], out->strides[WIDTH]};
-        for (int axis = HEIGHT; axis <= WIDTH; axis++)
-            y.hi[axis - HEIGHT] = (int)min64(s->outputs[axis], s->result.dim[axis] - at.dim[axis]);
+        for (int axis = HEIGHT; axis <= WIDTH; axis++) y.hi[axis - HEIGHT] = pixels_in_tile(&s->tiling, &tile, axis);
         Finish finish = finish_at(&s->epilogue, pass->job, &at, WIDTH);
         uint32_t failed = s->form->transform_output(sums, pass->scratch.sum_stride, length(columns), &y, &finish);
         if (failed) repair_tile(s, pass->job, &tile, panel_at(pass, panel), columns, failed, sums);
@@ -208,31 +161,34 @@ static void fill_block(Pass *pass) {
 
 /* The transforms are too short a part of the time to wait for memory in. So the GEMMs fetch the block's result and the
  * next block's input, unless the weights are large enough to need them. */
-static Lookahead look_ahead(const Winograd *s, const Job *job, Blocks blocks) {
+static Lookahead plan_fetching(const Winograd *s, const Job *job, Blocks blocks) {
     enum { LARGE_WEIGHTS = 1 << 20 };
     const Panels *p = panels_of(s);
     int64_t panels = ceil_div(length(blocks.block.axis[CHANNEL]), p->width);
     if (s->weights != WEIGHTS_STORED || p->size * panels > LARGE_WEIGHTS) return (Lookahead){0};
-    Box result = pixels_of(s, &blocks.block), input = {.rank = IMAGE_RANK};
+    Box result = pixels_of(&s->tiling, &blocks.block), input = {.rank = IMAGE_RANK};
     if (next_block(&blocks)) {
-        Box next = pixels_of(s, &blocks.block);
-        input = input_box(&s->geometry, &next);
+        Box next = pixels_of(&s->tiling, &blocks.block);
+        input = read_box(&s->tiling.windows, &next, (Span){0, p->depth});
     }
-    return plan_lookahead(job, &result, &input, s->sources * s->slices * s->points * panels);
+    return plan_lookahead(job->out, &result, job->in, &input, s->sources * s->slices * s->points * panels);
+}
+
+static void fill_class(const Job *job, const PixelClass *class) {
+    const Winograd *s = state_of(job->node);
+    s += class - s->geometry.classes;
+    Box tiles = tiles_of(&s->tiling, job->box);
+    Blocks blocks = first_tiles(s, &tiles);
+    Pass pass = {s, job, &blocks.block, winograd_scratch(s, &blocks.block, &(Workspace){job->scratch})};
+    do {
+        pass.lookahead = plan_fetching(s, job, blocks);
+        fill_block(&pass);
+        Box pixels = pixels_of(&s->tiling, pass.block);
+        run_tail(&s->epilogue, job, &pixels, pass.scratch.registers);
+    } while (next_block(&blocks));
 }
 
 bool winograd_fill(const Job *job) {
-    ImageJob lifted;
-    lift_job(job, &lifted);
     const Winograd *s = state_of(job->node);
-    Box tiles = tiles_of(s, &lifted.box);
-    Blocks blocks = first_tiles(s, &tiles);
-    Pass pass = {s, &lifted.job, &blocks.block, winograd_scratch(s, &blocks.block, &(Workspace){job->scratch})};
-    do {
-        pass.lookahead = look_ahead(s, pass.job, blocks);
-        fill_block(&pass);
-        Box pixels = pixels_of(s, pass.block);
-        run_tail(&s->epilogue, pass.job, &pixels, pass.scratch.registers);
-    } while (next_block(&blocks));
-    return true;
+    return fill_classes(&s->geometry, job, fill_class);
 }

@@ -7,7 +7,7 @@ static void repair_pixel(const Winograd *s, const Job *job, const Shape *tile, c
                          int64_t columns, float *sums) {
     static const float zero;
     const Panels *p = panels_of(s);
-    int64_t across = s->form->axis[1].points - s->form->axis[1].outputs + 1;
+    int64_t across = s->tiling.taps[WIDTH];
     Gemm gemm = {.m = 1,
                  .n = columns,
                  .taps = 1,
@@ -17,10 +17,12 @@ static void repair_pixel(const Winograd *s, const Job *job, const Shape *tile, c
                  .finish = {NULL, sums, 0, -INFINITY, INFINITY}};
     memset(sums, 0, columns * sizeof *sums);
     for (int64_t source = 0; source < s->sources; source++) {
-        Patch x = input_patch(s, job->in, tile, source);
+        const Piece *piece = &s->tiling.pieces[source];
+        Patch x = input_patch(&s->tiling, job->in, tile, piece);
         for (int64_t tap = 0; tap < s->taps; tap++) {
-            int64_t i = at->dim[HEIGHT] % s->outputs[HEIGHT] + tap / across - x.lo[0],
-                    j = at->dim[WIDTH] % s->outputs[WIDTH] + tap % across - x.lo[1];
+            if (tap / across >= piece->count[HEIGHT] || tap % across >= piece->count[WIDTH]) continue;
+            int64_t i = at->dim[HEIGHT] % s->tiling.tile[HEIGHT] + tap / across - x.lo[0],
+                    j = at->dim[WIDTH] % s->tiling.tile[WIDTH] + tap % across - x.lo[1];
             gemm.a_step = is_inside(i, x.hi[0] - x.lo[0]) && is_inside(j, x.hi[1] - x.lo[1]);
             gemm.a = gemm.a_step ? x.first + i * x.row_stride + j * x.pixel_stride : &zero;
             gemm.b = filter + (source * p->depth * s->taps + tap) * p->width;
@@ -44,7 +46,7 @@ void repair_tile(const Winograd *s, const Job *job, const Shape *tile, const flo
     int lanes = panels_of(s)->kernels->lanes;
     Box one = {.rank = IMAGE_RANK};
     for (int axis = 0; axis < CHANNEL; axis++) one.axis[axis] = (Span){tile->dim[axis], tile->dim[axis] + 1};
-    Box pixels = pixels_of(s, &one);
+    Box pixels = pixels_of(&s->tiling, &one);
     for (int64_t column = 0; vectors; vectors >>= 1, column += lanes) {
         pixels.axis[CHANNEL] = (Span){columns.lo + column, columns.lo + column + 1};
         Shape at = box_start(&pixels);
