@@ -45,6 +45,9 @@ Role *input_roles(const Graph *g) {
         switch (node->prim) {
         case PRIM_INPUT: merge_role(&by_port[node->port], roles[id]); break;
         case PRIM_MAP: trace_map(node, roles); break;
+        case PRIM_ATTENTION:
+            merge_role(&roles[node->in[KEYS]->id], (Role){.fan_in = last_extent(node->in[KEYS])});
+            break;
         case PRIM_MATMUL:
         case PRIM_CONV:
         case PRIM_GATHER:

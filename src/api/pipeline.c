@@ -14,9 +14,11 @@ static const struct {
 } passes[] = {
     {"expand", sweep},
     {"fold", fold_constants},
+    {"norms", find_norms},
     {"layout", propagate_layouts},
     {"simplify", simplify},
     {"fuse", fuse},
+    {"attention", fuse_attention},
     {"copies", insert_copies},
     {"solvers", .choose = choose_solvers},
     {"constants", own_constants},

@@ -14,6 +14,9 @@ static int rising(const void *a, const void *b) {
 static double products_of(const Node *step) {
     double results = (double)volume(&step->shape);
     if (step->prim == PRIM_MATMUL) return results * (double)last_extent(step->in[0]);
+    if (step->prim == PRIM_ATTENTION)
+        return results * (double)key_count(step) *
+               (1 + (double)last_extent(step->in[KEYS]) / (double)last_extent(step));
     if (step->prim != PRIM_CONV) return 0;
     double products = 1 / (double)step->conv.groups;
     for (int i = 0; i < step->shape.rank - 2; i++) products *= (double)step->conv.taps[i].size;

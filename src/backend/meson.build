@@ -8,6 +8,7 @@ sources += files(
   'elementwise.c',
   'execute.c',
   'map_program.c',
+  'solvers/attention.c',
   'solvers/first_layer.c',
   'solvers/gather.c',
   'solvers/geometry.c',

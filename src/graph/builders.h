@@ -56,6 +56,7 @@ Value window(Graph *g, Fold fold, Value x, const Taps *taps, const int64_t *exte
 
 /* Normalises along the last axis, without scale or shift. */
 Value norm(Graph *g, NormKind kind, Value x, float epsilon);
+Value guarded_softmax(Graph *g, Value x, Guard guard);
 
 Value cumsum(Graph *g, Value x, int axis);
 

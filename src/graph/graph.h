@@ -1,6 +1,8 @@
 /* The graph of primitives that every pass and solver works on. A node has one result, so it also stands for it. */
 #pragma once
 
+#include <math.h>
+
 #include "base/expr.h"
 #include "base/shape.h"
 
@@ -20,6 +22,7 @@ typedef enum {
     PRIM_WINDOW,
     PRIM_NORM,
     PRIM_MATMUL,
+    PRIM_ATTENTION, /* only fuse_attention() makes it */
     PRIM_CONV,
     PRIM_GATHER,
     PRIM_SCATTER,
@@ -32,6 +35,17 @@ typedef enum {
 typedef enum { FOLD_SUM, FOLD_PRODUCT, FOLD_MAX, FOLD_MIN, FOLD_ARGMAX, FOLD_REPLACE } Fold;
 typedef enum { NORM_SOFTMAX, NORM_LOG_SOFTMAX, NORM_LAYER, NORM_RMS } NormKind;
 typedef enum { CONV_FORWARD, CONV_BACKWARD_DATA, CONV_BACKWARD_WEIGHTS } Direction;
+
+/* Which rows of a softmax are zeros, not NaN: none, those whose inputs are all -infinity, or all that would be NaN. */
+typedef enum { UNGUARDED, ZEROS_IF_HIDDEN, ZEROS_FOR_NAN } Guard;
+
+static inline bool gives_zeros(Guard guard, double largest_input) {
+    return guard == ZEROS_FOR_NAN ? !isfinite(largest_input) : guard == ZEROS_IF_HIDDEN && largest_input == -INFINITY;
+}
+
+/* The inputs of attention, which is softmax(scores(scale * q k^T)) v in f32. Along `axis`, k and v have their keys and
+ * all else has the queries. The operands of `scores` follow v, and have the keys on their last axis. */
+enum { QUERIES, KEYS, VALUES, SCORE_OPERANDS };
 
 enum { MAX_SPATIAL = 3, MAX_OPERANDS = 16 };
 
@@ -105,7 +119,14 @@ struct Node {
         struct {
             NormKind kind;
             float epsilon;
+            Guard guard;
         } norm;
+        struct {
+            int axis;
+            float scale;
+            Guard guard;
+            Expr scores;
+        } attention;
         Conv conv;
         struct {
             int64_t channels; /* of its reader's result, per index of the first axis; 0 if any may need all */
@@ -152,6 +173,7 @@ typedef struct {
 static inline bool is_view(const Node *node) { return node->prim >= PRIM_TRANSPOSE && node->prim <= PRIM_BROADCAST; }
 static inline bool is_step(const Node *node) { return node->prim >= PRIM_MAP; }
 static inline int64_t last_extent(const Node *x) { return x->shape.rank ? x->shape.dim[x->shape.rank - 1] : 1; }
+static inline int64_t key_count(const Node *node) { return node->in[KEYS]->shape.dim[node->attention.axis]; }
 static inline int64_t node_bytes(const Node *node) { return bytes_of(node->dtype, volume(&node->shape)); }
 
 const char *prim_name(Prim prim);

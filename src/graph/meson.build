@@ -32,6 +32,7 @@ sources += files(
   'ops/training.c',
   'partition.c',
   'reference.c',
+  'reference_attention.c',
   'reference_expr.c',
   'reference_product.c',
   'reference_run.c',

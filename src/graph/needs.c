@@ -36,6 +36,12 @@ static Span conv_span(const Node *node, int input, int axis, const Box *box) {
     return (direction == CONV_FORWARD ? read_by : reading)(node->conv.taps[axis - 1], box->axis[axis]);
 }
 
+static Span attention_span(const Node *node, int input, int axis, const Box *box) {
+    const Node *x = node->in[input];
+    bool counts_keys = axis == node->attention.axis && (input == KEYS || input == VALUES);
+    return counts_keys || axis == x->shape.rank - 1 ? whole_axis(x, axis) : broadcast_span(node, x, axis, box);
+}
+
 static Span part_span(const Node *concat, int input, Span span) {
     int64_t start = 0;
     for (int i = 0; i < input; i++) start += concat->in[i]->shape.dim[concat->along.axis];
@@ -61,6 +67,7 @@ Span needed_span(const Node *node, int input, int axis, const Box *box) {
         return axis == 0 || axis == last ? box->axis[axis] : read_by(node->window.taps[axis - 1], box->axis[axis]);
     case PRIM_NORM: return axis == last ? whole_axis(x, axis) : box->axis[axis];
     case PRIM_MATMUL: return axis == last - input ? whole_axis(x, axis) : broadcast_span(node, x, axis, box);
+    case PRIM_ATTENTION: return attention_span(node, input, axis, box);
     case PRIM_CONV: return conv_span(node, input, axis, box);
     case PRIM_PACK: return whole_axis(x, axis);
     default:

@@ -142,7 +142,7 @@ static void norm_line(const Step *step, Shape index, Line x, int64_t count) {
         double centred = get(x, i).f - centre;
         double y = kind == NORM_SOFTMAX ? exp(centred) / total : softmax ? centred - log_total : centred / deviation;
         index.dim[index.rank - 1] = i;
-        finish_element(step, &index, (Number){.f = y});
+        finish_element(step, &index, (Number){.f = gives_zeros(step->node->norm.guard, centre) ? 0 : y});
     }
 }
 
@@ -209,8 +209,8 @@ static bool fill_line(const Step *step, const Shape *start, int axis) {
 bool reference_fill(const Node *node, const Tensor *in, const Tensor *out, const Box *box) {
     Step step = {node, in, out};
     if (!box_volume(box)) return true;
-    if (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV) {
-        fill_product(&step, box);
+    if (node->prim == PRIM_MATMUL || node->prim == PRIM_CONV || node->prim == PRIM_ATTENTION) {
+        (node->prim == PRIM_ATTENTION ? fill_attention : fill_product)(&step, box);
         return true;
     }
     int axis = line_axis(node);

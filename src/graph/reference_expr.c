@@ -106,12 +106,11 @@ static Number run_operation(const Expr *expr, const Instr *instr, const Number *
     return rounded(instr->dtype, apply_opcode(instr->op, from, a, b));
 }
 
-static Number load_input(const Step *step, int input, const Shape *index) {
+Number load_input(const Step *step, int input, const Shape *index) {
     return load_number(step->in[input].dtype, step->in[input].data, broadcast_offset(step, input, index));
 }
 
-void finish_element(const Step *step, const Shape *index, Number result) {
-    const Expr *expr = &step->node->expr;
+Number run_expr(const Step *step, const Expr *expr, const Shape *index, Number result) {
     Number values[MAX_INSTRS], last = result;
     for (int i = 0; i < expr->count; i++) {
         const Instr *instr = &expr->instrs[i];
@@ -124,5 +123,10 @@ void finish_element(const Step *step, const Shape *index, Number result) {
         }
         values[i] = last;
     }
-    store_number(step->out->dtype, step->out->data, offset_at(step->out, index), last);
+    return last;
+}
+
+void finish_element(const Step *step, const Shape *index, Number result) {
+    store_number(step->out->dtype, step->out->data, offset_at(step->out, index),
+                 run_expr(step, &step->node->expr, index, result));
 }

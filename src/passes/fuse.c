@@ -48,7 +48,7 @@ static int emit_node(Fusion *f, const Node *node) {
 }
 
 /* Long lists keep their ends, so that naming a chain of any length takes linear time. */
-static const char *joined_origins(Pool *pool, const char *first, const char *then) {
+const char *joined_origins(Pool *pool, const char *first, const char *then) {
     enum { LONG = 200 };
     if (!first || !then) return first ? first : then;
     size_t a = strlen(first), b = strlen(then);

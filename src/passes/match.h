@@ -17,6 +17,12 @@ static inline bool same_extents(const Node *a, const Node *b) { return same_shap
 /* Whether x varies along its last axis at most. */
 static inline bool is_per_channel(const Node *x) { return volume(&x->shape) == last_extent(x); }
 
+/* The other operand of a commutative `op` that has the number `wanted`, to six digits, as one. */
+Value beside(const Node *node, Opcode op, double wanted);
+
+/* The origin of a node that does the work of two. */
+const char *joined_origins(Pool *pool, const char *first, const char *then);
+
 /* Rules of simplify(), in convolutions.c. */
 Value simplify_conv(Graph *g, const Node *conv);
 Value simplify_transpose(Graph *g, const Node *view);

@@ -1,5 +1,6 @@
 sources += files(
   'alias.c',
+  'attention.c',
   'bands.c',
   'baseline.c',
   'buffers.c',
@@ -12,6 +13,7 @@ sources += files(
   'fuse.c',
   'inplace.c',
   'layout.c',
+  'norms.c',
   'packing.c',
   'place.c',
   'plan.c',

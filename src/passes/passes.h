@@ -6,6 +6,9 @@
 /* Replaces small constant results by their values. Large ones are left to the constant block. */
 void fold_constants(Graph *g);
 
+/* Finds layer norms, RMS norms and guarded softmaxes that are spelled out in primitives. */
+void find_norms(Graph *g);
+
 /* Moves transposes towards the outputs, where they meet and cancel, so that activations stay channels-last. */
 void propagate_layouts(Graph *g);
 
@@ -14,6 +17,9 @@ void simplify(Graph *g);
 
 /* Joins maps with each other, and makes them epilogues of the steps that feed them. */
 void fuse(Graph *g);
+
+/* Joins a product, its softmax and the product with that into one step. */
+void fuse_attention(Graph *g);
 
 /* Adds the copies without which values could not live where they must. Afterwards every view has true strides, each
  * part of a concatenation can be computed in place, and each output port has a value of its own that can be computed

@@ -5,8 +5,7 @@
 #include "passes/match.h"
 #include "passes/passes.h"
 
-/* The other operand of a commutative `op` that has the number `wanted`, to six digits, as one. */
-static Value beside(const Node *node, Opcode op, double wanted) {
+Value beside(const Node *node, Opcode op, double wanted) {
     for (int i = op == OP_DIV; i < 2 && is_op(node, op); i++) {
         Number value;
         if (is_scalar(node->in[i], &value) && fabs(as_double(node->dtype, value) / wanted - 1) < 1e-6)

@@ -102,6 +102,15 @@ typedef struct {
     Dtype dtype;
 } Matrix;
 
+/* A softmax that takes its inputs a block at a time. Each row has a float for each of `width` queries, which are at
+ * most panel_vectors whole vectors. */
+typedef struct {
+    int64_t width, columns;
+    float *scores;       /* a row for each key of the block */
+    float *most, *total; /* a row each: the largest score so far, and the sum of the weights */
+    float *sums;         /* of weights times values: a row for each of their `columns` */
+} OnlineSoftmax;
+
 /* An instruction of the elementwise interpreter. Its operands are slots: registers of 32-bit lanes, constants, or
  * matrices in memory. */
 typedef struct {
@@ -159,6 +168,10 @@ typedef struct {
 
     /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN. One of x's strides is 1. */
     void (*fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
-    void (*softmax)(const float *x, float *y, int64_t count, bool logarithm);
+    float (*softmax)(const float *x, float *y, int64_t count, bool logarithm); /* returns the largest of x */
     void (*standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon);
+
+    /* Turns a block of scores into weights, and shrinks the totals and sums so far to match any new maximum. */
+    void (*weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);
+    void (*scale_columns)(float *x, int64_t rows, int64_t width, const float *factors); /* of whole vectors */
 } Kernels;

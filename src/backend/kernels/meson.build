@@ -1,4 +1,5 @@
 kernel_sources = files(
+  'attention.c',
   'bytes.c',
   'copy.c',
   'gemm.c',

@@ -80,7 +80,7 @@ INLINE void shift_and_scale(const float *x, float *y, int64_t length, float coar
     EACH_VECTOR(at, count, length, store_some(y + at, count, (load_some(x + at, count) - coarse - fine) * scale));
 }
 
-void KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm) {
+float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm) {
     float most = (float)fold_row(OP_MAX, PLAIN, x, NULL, count, 0);
     double sum = fold_row(OP_ADD, EXPONENTIATED, x, logarithm ? NULL : y, count, most);
     /* Where the maximum's own 1 swamps the other terms, they are summed again without it. */
@@ -91,6 +91,7 @@ void KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm) {
         shift_and_scale(x, y, count, most, (float)log(sum), 1);
     else
         shift_and_scale(y, y, count, 0, 0, (float)(1 / sum));
+    return most;
 }
 
 void KERNEL(standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon) {

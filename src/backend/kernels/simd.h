@@ -157,5 +157,7 @@ void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t c
 void KERNEL(copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing);
 void KERNEL(fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
-void KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm);
+void KERNEL(weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);
+void KERNEL(scale_columns)(float *x, int64_t rows, int64_t width, const float *factors);
+float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm);
 void KERNEL(standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon);

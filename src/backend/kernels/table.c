@@ -21,6 +21,8 @@ const Kernels KERNEL(kernels) = {
     .widen = KERNEL(widen),
     .copy_bytes = KERNEL(copy_bytes),
     .fold = KERNEL(fold),
+    .weigh_keys = KERNEL(weigh_keys),
+    .scale_columns = KERNEL(scale_columns),
     .softmax = KERNEL(softmax),
     .standardise = KERNEL(standardise),
 };

@@ -14,10 +14,10 @@ static Cost cost(const Node *node, const Box *box) {
 
 static void normalise(const Kernels *kernels, const Node *node, const float *x, float *y) {
     NormKind kind = node->norm.kind;
-    if (kind == NORM_SOFTMAX || kind == NORM_LOG_SOFTMAX)
-        kernels->softmax(x, y, last_extent(node), kind == NORM_LOG_SOFTMAX);
-    else
+    if (kind == NORM_LAYER || kind == NORM_RMS)
         kernels->standardise(x, y, last_extent(node), kind == NORM_LAYER, node->norm.epsilon);
+    else if (gives_zeros(node->norm.guard, kernels->softmax(x, y, last_extent(node), kind == NORM_LOG_SOFTMAX)))
+        memset(y, 0, last_extent(node) * sizeof *y);
 }
 
 static bool run(const Job *job) {

@@ -23,6 +23,12 @@ Value norm(Graph *g, NormKind kind, Value x, float epsilon) {
     return add_node(g, (Node){PRIM_NORM, x->dtype, x->shape, CORE(x), .norm = {kind, epsilon}});
 }
 
+Value guarded_softmax(Graph *g, Value x, Guard guard) {
+    Value y = norm(g, NORM_SOFTMAX, x, 0);
+    y->norm.guard = guard;
+    return y;
+}
+
 Value cumsum(Graph *g, Value x, int axis) {
     check_axis(g, x, axis);
     return add_node(g, (Node){PRIM_CUMSUM, x->dtype, x->shape, CORE(x), .along = {axis, FOLD_SUM}});

@@ -74,7 +74,7 @@ static Value attention(Graph *g, const Call *call) {
     Value capped = cap > 0 ? times(g, unary(g, OP_TANH, times(g, scaled, 1 / cap)), cap) : scaled;
     Value masked = apply_window(g, call, call->in[MASK] ? apply_mask(g, capped, call->in[MASK]) : capped);
     bool can_hide_all = call->in[MASK] || call->in[KEY_LENGTHS] || attr_int(call, "left_window_size") >= 0;
-    Value weights = can_hide_all ? softmax_or_zeros(g, masked) : norm(g, NORM_SOFTMAX, masked, 0);
+    Value weights = guarded_softmax(g, masked, can_hide_all ? ZEROS_IF_HIDDEN : UNGUARDED);
     call->out[3] = (Value[]){scaled, capped, masked, weights}[exposed];
     return join_heads(g, call, grouped_product(g, weights, value));
 }

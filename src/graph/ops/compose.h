@@ -115,6 +115,3 @@ Value unless_zeros(Graph *g, Value zero, Dtype dtype);
 Value to_levels(Graph *g, const Call *call, Value steps, Value zero, Dtype dtype);
 
 Value log_sum_exp(Graph *g, Value x, uint32_t axes);
-
-/* Softmax along the last axis, but zeros for a row that is all -inf. */
-Value softmax_or_zeros(Graph *g, Value x);

@@ -3,11 +3,6 @@
 
 /* ---- Softmax ---- */
 
-Value softmax_or_zeros(Graph *g, Value x) {
-    Value largest = reduce(g, FOLD_MAX, x, 1U << (rank_of(x) - 1));
-    return where(g, equals(g, largest, -INFINITY), scalar_like(g, x, 0), norm(g, NORM_SOFTMAX, x, 0));
-}
-
 /* Before opset 13, ONNX works on all the axes from `axis` on as one, and its default is 1. */
 static Value rows_of(Graph *g, const Call *call, int *axis) {
     Value x = call->in[0];
@@ -29,7 +24,8 @@ static Value softmax(Graph *g, const Call *call) {
         Value stats = log_sum_exp(g, call->in[0], 1U << axis);
         call->out[1] = where(g, equals(g, stats, -INFINITY), scalar_like(g, stats, inf_as_zero ? 0 : NAN), stats);
     }
-    return from_rows(g, call, inf_as_zero ? softmax_or_zeros(g, rows) : norm(g, call->row->variant, rows, 0), axis);
+    return from_rows(
+        g, call, inf_as_zero ? guarded_softmax(g, rows, ZEROS_IF_HIDDEN) : norm(g, call->row->variant, rows, 0), axis);
 }
 
 static Value hardmax(Graph *g, const Call *call) {

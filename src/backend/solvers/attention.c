@@ -1,0 +1,163 @@
+/* Attention, for a panel of queries and a block of keys at a time, so that scores never leave the first-level cache.
+ *
+ * All is computed transposed, with the queries as the GEMM's columns. Keys and values are then its left operands, which
+ * it reads where they lie, and only the queries and the result are ever copied. */
+#include <math.h>
+
+#include "backend/solvers/panels.h"
+
+enum { KEY_BLOCK = 96 };
+
+typedef struct {
+    Epilogue scores, epilogue;
+    int64_t key_step;
+} Attention;
+
+typedef struct {
+    float *queries;
+    OnlineSoftmax softmax;
+    void *registers, *score_registers;
+} Scratch;
+
+/* The box's queries are dealt out evenly to panels of whole vectors. */
+static int64_t queries_per_panel(const Node *node, const Box *box) {
+    const Attention *s = state_of(node);
+    const Kernels *kernels = s->epilogue.kernels;
+    int64_t vectors = ceil_div(length(box->axis[node->attention.axis]), kernels->lanes);
+    return ceil_div(vectors, ceil_div(vectors, kernels->panel_vectors)) * kernels->lanes;
+}
+
+static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspace) {
+    const Attention *s = state_of(node);
+    int64_t width = queries_per_panel(node, box);
+    Scratch scratch = {TAKE(workspace, float, last_extent(node->in[QUERIES]) * width), {.columns = last_extent(node)}};
+    scratch.softmax.scores = TAKE(workspace, float, s->key_step *width);
+    scratch.softmax.sums = TAKE(workspace, float, last_extent(node) * width);
+    scratch.softmax.most = TAKE(workspace, float, width);
+    scratch.softmax.total = TAKE(workspace, float, width);
+    scratch.registers = take_registers(&s->epilogue, workspace);
+    scratch.score_registers = take_registers(&s->scores, workspace);
+    return scratch;
+}
+
+static Cost cost(const Node *node, const Box *box) {
+    enum { PER_WEIGHT = 6, PER_TRANSPOSED = 8 }; /* cycles for a vector */
+    const Attention *s = state_of(node);
+    const Kernels *kernels = s->epilogue.kernels;
+    Workspace workspace = {0};
+    scratch_for(node, box, &workspace);
+    int64_t queries = length(box->axis[node->attention.axis]), width = queries_per_panel(node, box);
+    int64_t depth = last_extent(node->in[QUERIES]), columns = last_extent(node), keys = key_count(node);
+    int64_t heads = rows_of(box) / queries;
+    double products = gemm_cycles(kernels, s->key_step, queries, width, depth) +
+                      gemm_cycles(kernels, columns, queries, width, s->key_step);
+    double per_vector = (double)keys * (PER_WEIGHT + s->scores.cycles) + (double)(PER_TRANSPOSED * (depth + columns));
+    double per_head =
+        products * (double)ceil_div(keys, s->key_step) + per_vector * (double)ceil_div(queries, kernels->lanes);
+    return (Cost){CYCLE * per_head * (double)heads + tail_seconds(&s->epilogue, box), workspace.bytes};
+}
+
+/* A tensor from element `at` on, with its last axis as the rows and the queries' axis as the columns. */
+static Matrix transposed_at(const Job *job, const Tensor *t, const Shape *at) {
+    return (Matrix){(char *)t->data + offset_at(t, at) * (dtypes[t->dtype].bits / 8), t->strides[at->rank - 1],
+                    t->strides[job->node->attention.axis], t->dtype};
+}
+
+static void find_scores(const Job *job, const Scratch *scratch, Shape at, int64_t queries, Span keys) {
+    const Node *node = job->node;
+    const Attention *s = state_of(node);
+    int64_t width = scratch->softmax.width;
+    Shape first_key = at;
+    first_key.dim[node->attention.axis] = at.dim[at.rank - 1] = keys.lo;
+    Matrix k = transposed_at(job, &job->in[KEYS], &first_key), operands[MAX_OPERANDS + 1];
+    s->scores.kernels->gemm(&(Gemm){length(keys), width, 1, last_extent(node->in[QUERIES]), k.data,
+                                    .a_row = k.column_stride, .a_step = k.row_stride, .b = scratch->queries,
+                                    .b_step = width, .c = scratch->softmax.scores, .c_row = width,
+                                    .finish = {.lo = -INFINITY, .hi = INFINITY}});
+    if (!s->scores.tail) return;
+    for (int i = SCORE_OPERANDS; i < node->n_core; i++) operands[i] = transposed_at(job, &job->in[i], &at);
+    operands[node->n_in] = (Matrix){scratch->softmax.scores, width, 1, SNUG_F32};
+    s->scores.kernels->map(s->scores.tail, operands, &operands[node->n_in], length(keys), queries,
+                           scratch->score_registers);
+}
+
+static void add_values(const Job *job, const OnlineSoftmax *softmax, Shape at, Span keys) {
+    const Attention *s = state_of(job->node);
+    int64_t width = softmax->width;
+    at.dim[job->node->attention.axis] = keys.lo;
+    Matrix v = transposed_at(job, &job->in[VALUES], &at);
+    s->scores.kernels->gemm(&(Gemm){softmax->columns, width, 1, length(keys), v.data, .a_row = v.row_stride,
+                                    .a_step = v.column_stride, .b = softmax->scores, .b_step = width,
+                                    .c = softmax->sums, .c_row = width,
+                                    .finish = {NULL, keys.lo ? softmax->sums : NULL, width, -INFINITY, INFINITY}});
+}
+
+static void load_queries(const Job *job, const Scratch *scratch, const Shape *at, int64_t queries) {
+    const Attention *s = state_of(job->node);
+    int64_t width = scratch->softmax.width, depth = last_extent(job->node->in[QUERIES]);
+    Matrix from = transposed_at(job, &job->in[QUERIES], at);
+    if (queries < width) memset(scratch->queries, 0, depth * width * sizeof(float));
+    s->scores.kernels->copy(&(Matrix){scratch->queries, width, 1}, &from, depth, queries);
+    float scale = job->node->attention.scale, *factors = scratch->softmax.total;
+    for (int64_t i = 0; i < width; i++) factors[i] = scale;
+    if (scale != 1) s->scores.kernels->scale_columns(scratch->queries, depth, width, factors);
+}
+
+/* A total is 0 if all keys were hidden, and NaN if the largest score was NaN or infinite. */
+static void store_result(const Job *job, const OnlineSoftmax *softmax, const Shape *at, int64_t queries) {
+    const Attention *s = state_of(job->node);
+    Guard guard = job->node->attention.guard;
+    float if_hidden = gives_zeros(guard, -INFINITY) ? 0 : NAN, if_nan = gives_zeros(guard, NAN) ? 0 : NAN;
+    for (float *total = softmax->total; total < softmax->total + queries; total++)
+        *total = *total > 0 ? 1 / *total : *total == 0 ? if_hidden : if_nan;
+    s->scores.kernels->scale_columns(softmax->sums, softmax->columns, softmax->width, softmax->total);
+    Matrix to = transposed_at(job, job->out, at);
+    s->scores.kernels->copy(&to, &(Matrix){softmax->sums, softmax->width, 1}, softmax->columns, queries);
+}
+
+static void fill_panel(const Job *job, Scratch *scratch, const Shape *at, int64_t queries) {
+    const Attention *s = state_of(job->node);
+    scratch->softmax.width = round_up(queries, s->scores.kernels->lanes);
+    load_queries(job, scratch, at, queries);
+    for (int64_t key = 0, count = key_count(job->node); key < count; key += s->key_step) {
+        Span keys = {key, min64(key + s->key_step, count)};
+        find_scores(job, scratch, *at, queries, keys);
+        s->scores.kernels->weigh_keys(&scratch->softmax, length(keys), key == 0);
+        add_values(job, &scratch->softmax, *at, keys);
+    }
+    store_result(job, &scratch->softmax, at, queries);
+}
+
+static bool run(const Job *job) {
+    const Attention *s = state_of(job->node);
+    Scratch scratch = scratch_for(job->node, job->box, &(Workspace){job->scratch});
+    int axis = job->node->attention.axis;
+    int64_t step = queries_per_panel(job->node, job->box), end = job->box->axis[axis].hi;
+    Box heads = *job->box;
+    heads.axis[axis].hi = heads.axis[axis].lo + 1;
+    heads.axis[heads.rank - 1].hi = 1;
+    Shape head = box_start(&heads);
+    do {
+        for (Shape at = head; at.dim[axis] < end; at.dim[axis] += step)
+            fill_panel(job, &scratch, &at, min64(step, end - at.dim[axis]));
+    } while (next_index(&heads, &head));
+    run_tail(&s->epilogue, job, job->box, scratch.registers);
+    return true;
+}
+
+static const char *propose(const Problem *problem, Proposal *proposal) {
+    const Node *node = problem->node;
+    Attention *s = NEW(problem->pool, Attention, 1);
+    s->key_step = ceil_div(key_count(node), ceil_div(key_count(node), KEY_BLOCK));
+    Shape grain = row_grain(node, last_extent(node));
+    grain.dim[node->attention.axis] = problem->cpu->kernels->lanes;
+    set_offer(proposal, grain, cost, run, s);
+
+    Node scores = *node;
+    scores.expr = node->attention.scores;
+    scores.shape.dim[scores.shape.rank - 1] = key_count(node);
+    const char *why_not = plan_epilogue(&(Problem){problem->pool, problem->cpu, &scores}, false, &s->scores);
+    return why_not ? why_not : plan_epilogue(problem, false, &s->epilogue);
+}
+
+const Solver attention_solver = {"attention", PRIM_ATTENTION, .variants = 1, .propose = propose};
