@@ -13,9 +13,11 @@ static const struct {
     void (*choose)(Graph *g, const Preferences *preferences);
 } passes[] = {
     {"expand", sweep},
+    {"integers", multiply_integers},
     {"fold", fold_constants},
     {"norms", find_norms},
     {"layout", propagate_layouts},
+    {"requantize", requantize},
     {"simplify", simplify},
     {"fuse", fuse},
     {"attention", fuse_attention},

@@ -89,14 +89,20 @@ static bool is_plain_copy(const Node *node) {
 
 void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers) {
     if (!e->tail) return;
-    int first = job->node->n_core, count = job->node->n_in + 1 - first;
+    int first = job->node->n_core, result = (int)(job->out - job->in), count = result + 1 - first;
     const Tensor *tensors = job->in + first;
     Box rest = *box;
     int across = innermost(&rest, job->out);
     int64_t columns = across < 0 ? 1 : take_line(&rest, across, tensors, count);
     int down = row_axis(&rest, across, tensors, count);
     int64_t rows = down < 0 ? 1 : take_line(&rest, down, tensors, count);
-    Matrix matrices[MAX_OPERANDS + 1], *out = &matrices[job->node->n_in];
+    /* Narrow elements are stored one by one across thin rows more quickly than a few to a vector. */
+    if (dtypes[job->out->dtype].bits < 32 && 4 * columns <= e->kernels->lanes && rows > e->kernels->lanes &&
+        across >= 0) {
+        SWAP(across, down);
+        SWAP(columns, rows);
+    }
+    Matrix matrices[MAX_OPERANDS + 2], *out = &matrices[result];
     Shape at = box_start(box);
     do {
         for (const Tensor *t = tensors; t < tensors + count; t++)
@@ -108,4 +114,13 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
         else
             e->kernels->map(e->tail, matrices, out, rows, columns, registers);
     } while (next_index(&rest, &at));
+}
+
+void run_tail_from(const Epilogue *e, const Job *job, const Tensor *sums, const Box *box, void *registers) {
+    Tensor tensors[MAX_OPERANDS + 2];
+    int count = job->node->n_in;
+    memcpy(tensors, job->in, count * sizeof *tensors);
+    tensors[count] = *sums;
+    tensors[count + 1] = *job->out;
+    run_tail(e, &(Job){job->node, box, tensors, &tensors[count + 1]}, box, registers);
 }

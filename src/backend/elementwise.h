@@ -35,5 +35,8 @@ void *take_registers(const Epilogue *epilogue, Workspace *workspace);
 double tail_seconds(const Epilogue *epilogue, const Box *box);
 void run_tail(const Epilogue *epilogue, const Job *job, const Box *box, void *registers);
 
+/* The same, for a solver that left its sums somewhere else than in the result. */
+void run_tail_from(const Epilogue *epilogue, const Job *job, const Tensor *sums, const Box *box, void *registers);
+
 /* Compiles the instructions after `done` for the interpreter; `done` stands for the result matrix, if it is not -1. */
 const MapProgram *compile_map(const Problem *problem, int done, const int *uses, double *cycles);

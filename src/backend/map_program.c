@@ -33,13 +33,27 @@ static int add_rounding(Builder *b, Dtype dtype, int x) {
     return add_step(b, (MapStep){OP_CAST, dtype, dtype, .arg = {x, x, x}});
 }
 
+/* One that changes nothing yet, but for making x a float. */
+static MapStep affine_step(const Builder *b, Dtype from, int x) {
+    return (MapStep){
+        .dtype = SNUG_F32, .from = from, .affine = true, .lo = -INFINITY, .hi = INFINITY, .arg = {x, b->one, b->zero}};
+}
+
 static int add_cast(Builder *b, Dtype to, Dtype from, int x, bool is_stored) {
     bool changes_sort = is_float(to) != is_float(from);
-    if (changes_sort)
+    if (changes_sort && is_float(to))
+        x = add_step(b, affine_step(b, from, x));
+    else if (changes_sort)
         x = add_step(b, (MapStep){OP_CAST, to, from, .lo = (float)dtypes[to].lowest, .hi = (float)dtypes[to].highest,
                                   .arg = {x, x, x}});
     bool fits = dtypes[to].bits == 32 || (changes_sort && !is_float(to));
     return fits || (is_stored && to != SNUG_BOOLEAN) ? x : add_rounding(b, to, x);
+}
+
+/* The last step, if it is affine and its result is in `slot` for one reader only. */
+static MapStep *open_step(Builder *b, int slot, int uses) {
+    MapStep *last = b->n_steps ? &b->steps[b->n_steps - 1] : NULL;
+    return last && last->affine && last->result == slot && uses == 1 ? last : NULL;
 }
 
 static bool is_bound(const Builder *b, int slot, float *bound) {
@@ -66,24 +80,62 @@ static bool extend_affine(const Builder *b, MapStep *step, Opcode op, int operan
 
 /* Returns the slot of the result, or -1 if the operation is not affine. */
 static int add_affine(Builder *b, const Instr *instr, const int *args, const int *uses) {
-    MapStep *last = b->n_steps ? &b->steps[b->n_steps - 1] : NULL;
-    for (int i = 0; i < 2 && last && last->affine; i++)
-        if (last->result == args[i] && uses[instr->arg[i]] == 1 && extend_affine(b, last, instr->op, args[1 - i]))
-            return last->result;
     for (int i = 0; i < 2; i++) {
-        MapStep step = {
-            .dtype = SNUG_F32, .affine = true, .lo = -INFINITY, .hi = INFINITY, .arg = {args[i], b->one, b->zero}};
+        MapStep *last = open_step(b, args[i], uses[instr->arg[i]]);
+        if (last && !last->quantises && extend_affine(b, last, instr->op, args[1 - i])) return last->result;
+    }
+    for (int i = 0; i < 2; i++) {
+        MapStep step = affine_step(b, SNUG_F32, args[i]);
         if (extend_affine(b, &step, instr->op, args[1 - i])) return add_step(b, step);
     }
     return -1;
 }
 
+/* byte(round(x) + zero), with or without the addition. */
+typedef struct {
+    int x; /* an instruction, or -1 if this is something else */
+    float zero;
+} Quantising;
+
+static Quantising quantising_at(const Expr *expr, int at) {
+    const Instr *instrs = expr->instrs, *cast = &instrs[at], *rounded = &instrs[cast->arg[0]];
+    if (cast->op != OP_CAST || !is_int8(cast->dtype) || rounded->dtype != SNUG_F32) return (Quantising){-1};
+    double zero = 0;
+    if (rounded->op == OP_ADD && instrs[rounded->arg[1]].op == OP_CONSTANT) {
+        zero = instrs[rounded->arg[1]].imm.f;
+        rounded = &instrs[rounded->arg[0]];
+    }
+    bool is_level = fabs(zero) <= UINT8_MAX && zero == floor(zero);
+    return (Quantising){rounded->op == OP_ROUND && is_level ? rounded->arg[0] : -1, (float)zero};
+}
+
+/* Saturating commutes with the rounding, so the affine step's own bounds can do it. */
+static int add_quantising(Builder *b, Dtype dtype, float zero, int x, int uses) {
+    MapStep *step = open_step(b, x, uses);
+    if (!step || step->quantises) step = open_step(b, add_step(b, affine_step(b, SNUG_F32, x)), 1);
+    float lowest = (float)dtypes[dtype].lowest - zero, highest = (float)dtypes[dtype].highest - zero;
+    step->lo = fminf(fmaxf(step->lo, lowest), highest);
+    step->hi = fminf(fmaxf(step->hi, lowest), highest);
+    step->dtype = dtype;
+    step->quantises = true;
+    step->zero = zero;
+    return step->result;
+}
+
 static int add_operation(Builder *b, const Expr *expr, int at, const int *slot_of, const int *uses) {
     const Instr *instr = &expr->instrs[at];
+    Quantising q = quantising_at(expr, at);
+    if (q.x >= 0) {
+        /* Another reader of the rounding, or of the sum, reads x too. */
+        int sum = instr->arg[0], rounded = expr->instrs[sum].op == OP_ADD ? expr->instrs[sum].arg[0] : sum;
+        return add_quantising(b, instr->dtype, q.zero, slot_of[q.x], uses[q.x] * uses[rounded] * uses[sum]);
+    }
     int count = arity(instr->op), args[3];
     for (int i = 0; i < 3; i++) args[i] = slot_of[instr->arg[min64(i, count - 1)]];
     Dtype from = expr->instrs[instr->arg[count - 1]].dtype;
     if (instr->op == OP_CAST) {
+        MapStep *levels = open_step(b, args[0], uses[instr->arg[0]]);
+        if (levels && is_int8(levels->dtype) && instr->dtype == SNUG_F32) return levels->dtype = SNUG_F32, args[0];
         /* The cast's readers would not know that what it shares with its operand has others. */
         if (uses[instr->arg[0]] > 1 && b->n_steps && b->steps[b->n_steps - 1].result == args[0])
             args[0] = add_step(b, (MapStep){OP_OR, SNUG_S32, SNUG_S32, .arg = {args[0], args[0], args[0]}});
@@ -116,7 +168,7 @@ static int assign_registers(Builder *b) {
 }
 
 static double cycles_of(const MapStep *step) {
-    if (step->affine) return 2;
+    if (step->affine) return step->quantises ? 3 : 2;
     if (step->op == OP_SIN || step->op == OP_COS || step->op == OP_POW || step->op == OP_REM) return 200;
     return step->op >= OP_SQRT && step->op <= OP_GELU ? 9 : 3;
 }
@@ -124,9 +176,11 @@ static double cycles_of(const MapStep *step) {
 /* Marks what the last instruction depends on, short of what is done already. */
 static void mark_needed(const Expr *expr, int done, bool *needed) {
     needed[expr->count - 1] = true;
-    for (int at = expr->count - 1; at >= 0; at--)
+    for (int at = expr->count - 1; at >= 0; at--) {
+        int quantised = quantising_at(expr, at).x;
         for (int i = 0; needed[at] && at != done && i < arity(expr->instrs[at].op); i++)
-            needed[expr->instrs[at].arg[i]] = true;
+            needed[quantised < 0 ? expr->instrs[at].arg[i] : quantised] = true;
+    }
 }
 
 const MapProgram *compile_map(const Problem *problem, int done, const int *uses, double *cycles) {

@@ -19,3 +19,10 @@ static inline int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 
 static inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0); }
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 static inline int64_t round_down(int64_t a, int64_t b) { return floor_div(a, b) * b; }
+
+#define SWAP(a, b)                 \
+    do {                           \
+        __typeof__(a) kept_ = (a); \
+        (a) = (b);                 \
+        (b) = kept_;               \
+    } while (0)

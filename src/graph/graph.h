@@ -59,6 +59,7 @@ typedef struct {
     Direction direction;
     int64_t groups;
     Taps taps[MAX_SPATIAL];
+    bool is_whole; /* its floats stand for integers, so its sums have to be exact */
 } Conv;
 
 typedef struct Node Node;

@@ -21,18 +21,6 @@ static Value read_narrow_floats(Graph *g, const Node *conv) {
     return narrow.in[0] == conv->in[0] && narrow.in[1] == conv->in[1] ? KEEP : add_node(g, narrow);
 }
 
-/* The byte kernel wastes its lanes on a narrow group. But so few products stay below 2^24, where f32 is exact. */
-static Value multiply_in_floats(Graph *g, const Node *conv) {
-    enum { MOST_TERMS = (1 << 24) / (255 * 255), WIDEST_GROUP = 8 };
-    int64_t groups = conv->conv.groups, columns = last_extent(conv);
-    if (!is_int8(conv->in[0]->dtype) || !is_int8(conv->in[1]->dtype) || groups == 1 ||
-        columns > WIDEST_GROUP * groups || volume(&conv->in[1]->shape) > MOST_TERMS * columns)
-        return KEEP;
-    Value y =
-        convolve(g, &conv->conv, cast(g, conv->in[0], SNUG_F32), cast(g, conv->in[1], SNUG_F32), conv->shape.dim + 1);
-    return cast(g, y, conv->dtype);
-}
-
 /* The outputs along a spatial axis that have a tap within the input's extent. */
 static Span touching_input(const Node *conv, int axis) {
     Taps taps = conv->conv.taps[axis - 1];
@@ -68,8 +56,7 @@ static Value skip_padding(Graph *g, const Node *conv) {
 
 Value simplify_conv(Graph *g, const Node *conv) {
     if (is_weight_gradient(conv)) return read_narrow_floats(g, conv);
-    Value in_floats = multiply_in_floats(g, conv);
-    return in_floats || conv->conv.direction != CONV_FORWARD ? in_floats : skip_padding(g, conv);
+    return conv->conv.direction == CONV_FORWARD ? skip_padding(g, conv) : KEEP;
 }
 
 /* With one tap, exchanging the operands transposes the gradient, and so spares the copy into a framework's [K][C]. */

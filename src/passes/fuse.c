@@ -88,8 +88,10 @@ static bool may_take_in(const Fusion *f, const Node *map, int operand) {
         x->constant != map->constant || !is_vectorisable(x) || core + f->n_operands + x->n_in >= MAX_OPERANDS ||
         f->n_instrs + x->expr.count >= MAX_INSTRS)
         return false;
-    /* An epilogue runs in place on what the step stored. */
-    return x->prim == PRIM_MAP || (!f->step && dtypes[core_dtype(x)].bits == 32 && dtypes[map->dtype].bits == 32);
+    if (x->prim == PRIM_MAP) return true;
+    /* An epilogue runs in place on what the step stored, unless that multiplies bytes. */
+    bool multiplies_bytes = x->prim >= PRIM_MATMUL && is_int8(x->in[0]->dtype) && is_int8(x->in[1]->dtype);
+    return !f->step && dtypes[core_dtype(x)].bits == 32 && (dtypes[map->dtype].bits == 32 || multiplies_bytes);
 }
 
 /* The latest operand goes first: it has to be computed last anyway. */

@@ -3,6 +3,9 @@
 
 #include "graph/plan.h"
 
+/* Makes products of dequantised or centred bytes multiply the bytes themselves. */
+void multiply_integers(Graph *g);
+
 /* Replaces small constant results by their values. Large ones are left to the constant block. */
 void fold_constants(Graph *g);
 
@@ -11,6 +14,9 @@ void find_norms(Graph *g);
 
 /* Moves transposes towards the outputs, where they meet and cancel, so that activations stay channels-last. */
 void propagate_layouts(Graph *g);
+
+/* Gathers the scales and shifts before a rounding to bytes into one of each. */
+void requantize(Graph *g);
 
 /* Algebra: drops what changes nothing, finds activations, and folds scales and shifts into weights. */
 void simplify(Graph *g);

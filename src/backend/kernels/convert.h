@@ -34,6 +34,9 @@ INLINE vu32 encode_float(NarrowFloat format, int bits, vf32 x) {
 
 /* From the bits in memory to a lane. */
 INLINE vf32 decode(Dtype dtype, vu32 x) {
+#ifdef HAS_HALVES
+    if (dtype == SNUG_F16) return from_half((vf32)x);
+#endif
     switch (dtype) {
     case SNUG_BF16: return (vf32)(x << 16);
     case SNUG_F16: return decode_float(narrow_float(dtype), 16, x);
@@ -47,6 +50,9 @@ INLINE vf32 decode(Dtype dtype, vu32 x) {
 }
 
 INLINE vu32 encode(Dtype dtype, vf32 x) {
+#ifdef HAS_HALVES
+    if (dtype == SNUG_F16) return (vu32)to_half(x);
+#endif
     switch (dtype) {
     case SNUG_BF16: return blend_bits(is_nan(x), (vu32){0} + narrow_float(dtype).nan, round_off((vu32)x, 16));
     case SNUG_F16: return encode_float(narrow_float(dtype), 16, x);

@@ -77,6 +77,9 @@ void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t co
 }
 
 INLINE vu32 load_narrow(const char *p, int64_t stride, int size, int count) {
+#ifdef HAS_NARROW_MOVES
+    if (stride == 1) return (vu32)load_low(p, size, count);
+#endif
     vu8 bytes = {0};
     vu16 halves = {0};
     void *gathered = size == 1 ? (void *)&bytes : (void *)&halves;
@@ -86,6 +89,12 @@ INLINE vu32 load_narrow(const char *p, int64_t stride, int size, int count) {
 }
 
 INLINE void store_narrow(char *p, int64_t stride, int size, int count, vu32 bits) {
+#ifdef HAS_NARROW_MOVES
+    if (stride == 1) {
+        store_low(p, size, count, (vf32)bits);
+        return;
+    }
+#endif
     vu16 halves = __builtin_convertvector(bits, vu16);
     vu8 bytes = __builtin_convertvector(halves, vu8);
     const void *packed = size == 1 ? (void *)&bytes : (void *)&halves;

@@ -46,6 +46,7 @@ typedef struct {
     const uint32_t *row_terms; /* or NULL */
     uint32_t *c;
     int64_t c_row;
+    const void *upcoming; /* as much memory as b, to bring into L2 meanwhile */
 } ByteGemm;
 
 /* A line of pixels whose channels are dense, each computed from a window of `n_rows` input rows. If the window and
@@ -119,6 +120,9 @@ typedef struct {
     bool affine;       /* replaces `op` by clamp(arg 0 * arg 1 + arg 2, lo, hi) */
     float lo, hi;
     uint8_t result, arg[3];
+    /* An affine step converts arg 0 if `from` is an integer type, and its result if `dtype` is one. */
+    bool quantises; /* it also rounds and adds `zero`; NaN gives 0 */
+    float zero;
 } MapStep;
 
 typedef struct {

@@ -84,17 +84,26 @@ INLINE vf32 to_integer(vf32 x, float lowest, float highest) {
     return (vf32)(__builtin_convertvector(inside, vi32) | ((x >= 0x1p31f) & (highest > 0x1p30f ? INT32_MAX : 0)));
 }
 
-/* What an instruction does to a vector. All but the first two also name a type: `dtype` for ROUND_TO. */
-typedef enum { FLOATS, INTEGERS, AFFINE, SELECT, TO_FLOAT, TO_INTEGER, TO_BOOLEAN, ROUND_TO } Kind;
+/* What an instruction does to a vector. `dtype` is the result's for ROUND_TO, and arg 0's for the affine kinds. */
+typedef enum { FLOATS, INTEGERS, AFFINE, QUANTISE, QUANTISE_TO_INTEGER, SELECT, TO_INTEGER, TO_BOOLEAN, ROUND_TO } Kind;
 
-INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, float lo, float hi) {
+INLINE vf32 affine(Kind kind, Dtype dtype, vf32 a, vf32 b, vf32 c, const MapStep *step) {
+    if (dtype == SNUG_S32) a = __builtin_convertvector((vi32)a, vf32);
+    vf32 y = vclamp(multiply_add(a, b, c), step->lo, step->hi);
+    if (kind == AFFINE) return y;
+    y = blend(is_nan(y), splat(0), nearest_whole(y) + step->zero);
+    return kind == QUANTISE ? y : (vf32) __builtin_convertvector(y, vi32);
+}
+
+INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, const MapStep *step) {
     switch (kind) {
     case FLOATS: return on_floats(op, a, b);
     case INTEGERS: return (vf32)on_integers(op, (vi32)a, (vi32)b);
-    case AFFINE: return vclamp(multiply_add(a, b, c), lo, hi);
+    case AFFINE:
+    case QUANTISE:
+    case QUANTISE_TO_INTEGER: return affine(kind, dtype, a, b, c, step);
     case SELECT: return blend(-(vi32)a, b, c);
-    case TO_FLOAT: return __builtin_convertvector((vi32)a, vf32);
-    case TO_INTEGER: return to_integer(a, lo, hi);
+    case TO_INTEGER: return to_integer(a, step->lo, step->hi);
     case TO_BOOLEAN: return (vf32)(-(a != 0));
     default: return decode(dtype, encode(dtype, a));
     }
@@ -102,13 +111,13 @@ INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, f
 
 INLINE void sweep(const Call *call, Kind kind, Opcode op, Dtype dtype) {
     Operand y = call->result, a = call->arg[0], b = call->arg[1], c = call->arg[2];
-    float lo = call->step->lo, hi = call->step->hi;
+    const MapStep step = *call->step;
     for (int64_t rows = call->rows, columns = call->columns; rows > 0; rows--) {
         EACH_VECTOR(j, count, columns,
                     store_some(y.data + j, count,
                                compute(kind, op, dtype, load_some(a.data + (j & a.mask), count),
                                        load_some(b.data + (j & b.mask), count), load_some(c.data + (j & c.mask), count),
-                                       lo, hi)));
+                                       &step)));
         y.data += y.row_stride;
         a.data += a.row_stride;
         b.data += b.row_stride;
@@ -146,13 +155,11 @@ static void run_on_integers(const Call *call) {
 #undef KIND
 }
 
-/* A cast either changes between floats and integers, or rounds or wraps to a type of the same sort. */
+/* A cast either turns floats into integers, or rounds or wraps to a type of the same sort. */
 static void run_cast(const Call *call) {
     Dtype to = call->step->dtype, from = call->step->from;
     if (is_float(to) != is_float(from)) {
-        if (is_float(to))
-            sweep(call, TO_FLOAT, OP_CAST, to);
-        else if (to == SNUG_BOOLEAN)
+        if (to == SNUG_BOOLEAN)
             sweep(call, TO_BOOLEAN, OP_CAST, to);
         else
             sweep(call, TO_INTEGER, OP_CAST, to);
@@ -169,10 +176,19 @@ static void run_cast(const Call *call) {
     }
 }
 
+INLINE void run_affine(const Call *call, Dtype from) {
+    if (!call->step->quantises)
+        sweep(call, AFFINE, OP_MUL, from);
+    else if (is_float(call->step->dtype))
+        sweep(call, QUANTISE, OP_MUL, from);
+    else
+        sweep(call, QUANTISE_TO_INTEGER, OP_MUL, from);
+}
+
 static void run(const Call *call) {
     const MapStep *step = call->step;
     if (step->affine)
-        sweep(call, AFFINE, OP_MUL, SNUG_F32);
+        is_float(step->from) ? run_affine(call, SNUG_F32) : run_affine(call, SNUG_S32);
     else if (step->op == OP_SELECT)
         sweep(call, SELECT, OP_SELECT, SNUG_F32);
     else if (step->op == OP_CAST)

@@ -1,7 +1,7 @@
 /* Attention, for a panel of queries and a block of keys at a time, so that scores never leave the first-level cache.
  *
- * All is computed transposed, with the queries as the GEMM's columns. Keys and values are then its left operands, which
- * it reads where they lie, and only the queries and the result are ever copied. */
+ * All is computed transposed, with the queries as the GEMM's columns. Keys and values are then its left operands, and
+ * need no packing. */
 #include <math.h>
 
 #include "backend/solvers/panels.h"
@@ -16,6 +16,7 @@ typedef struct {
 typedef struct {
     float *queries;
     OnlineSoftmax softmax;
+    float *staged; /* a block of keys or values */
     void *registers, *score_registers;
 } Scratch;
 
@@ -35,6 +36,7 @@ static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspac
     scratch.softmax.sums = TAKE(workspace, float, last_extent(node) * width);
     scratch.softmax.most = TAKE(workspace, float, width);
     scratch.softmax.total = TAKE(workspace, float, width);
+    scratch.staged = TAKE(workspace, float, s->key_step *max64(last_extent(node), last_extent(node->in[KEYS])));
     scratch.registers = take_registers(&s->epilogue, workspace);
     scratch.score_registers = take_registers(&s->scores, workspace);
     return scratch;
@@ -63,13 +65,24 @@ static Matrix transposed_at(const Job *job, const Tensor *t, const Shape *at) {
                     t->strides[job->node->attention.axis], t->dtype};
 }
 
+/* Rows that lie far apart would compete for a few sets of the cache, and be fetched one at a time. */
+static Matrix stage_keys(const Job *job, const Scratch *scratch, int input, Shape at, Span keys) {
+    const Attention *s = state_of(job->node);
+    int64_t columns = last_extent(job->node->in[input]);
+    at.dim[job->node->attention.axis] = keys.lo;
+    Matrix from = transposed_at(job, &job->in[input], &at), to = {scratch->staged, 1, columns};
+    if (from.row_stride == 1 && from.column_stride == columns) return from;
+    s->scores.kernels->copy(&(Matrix){to.data, columns, 1}, &(Matrix){from.data, from.column_stride, from.row_stride},
+                            length(keys), columns);
+    return to;
+}
+
 static void find_scores(const Job *job, const Scratch *scratch, Shape at, int64_t queries, Span keys) {
     const Node *node = job->node;
     const Attention *s = state_of(node);
     int64_t width = scratch->softmax.width;
-    Shape first_key = at;
-    first_key.dim[node->attention.axis] = at.dim[at.rank - 1] = keys.lo;
-    Matrix k = transposed_at(job, &job->in[KEYS], &first_key), operands[MAX_OPERANDS + 1];
+    Matrix k = stage_keys(job, scratch, KEYS, at, keys), operands[MAX_OPERANDS + 1];
+    at.dim[at.rank - 1] = keys.lo;
     s->scores.kernels->gemm(&(Gemm){length(keys), width, 1, last_extent(node->in[QUERIES]), k.data,
                                     .a_row = k.column_stride, .a_step = k.row_stride, .b = scratch->queries,
                                     .b_step = width, .c = scratch->softmax.scores, .c_row = width,
@@ -81,11 +94,11 @@ static void find_scores(const Job *job, const Scratch *scratch, Shape at, int64_
                            scratch->score_registers);
 }
 
-static void add_values(const Job *job, const OnlineSoftmax *softmax, Shape at, Span keys) {
+static void add_values(const Job *job, const Scratch *scratch, Shape at, Span keys) {
+    const OnlineSoftmax *softmax = &scratch->softmax;
     const Attention *s = state_of(job->node);
     int64_t width = softmax->width;
-    at.dim[job->node->attention.axis] = keys.lo;
-    Matrix v = transposed_at(job, &job->in[VALUES], &at);
+    Matrix v = stage_keys(job, scratch, VALUES, at, keys);
     s->scores.kernels->gemm(&(Gemm){softmax->columns, width, 1, length(keys), v.data, .a_row = v.row_stride,
                                     .a_step = v.column_stride, .b = softmax->scores, .b_step = width,
                                     .c = softmax->sums, .c_row = width,
@@ -123,7 +136,7 @@ static void fill_panel(const Job *job, Scratch *scratch, const Shape *at, int64_
         Span keys = {key, min64(key + s->key_step, count)};
         find_scores(job, scratch, *at, queries, keys);
         s->scores.kernels->weigh_keys(&scratch->softmax, length(keys), key == 0);
-        add_values(job, &scratch->softmax, *at, keys);
+        add_values(job, scratch, *at, keys);
     }
     store_result(job, &scratch->softmax, at, queries);
 }

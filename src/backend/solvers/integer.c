@@ -63,6 +63,7 @@ static bool run_pack(const Job *job) {
 typedef struct {
     uint8_t *rows;
     uint32_t *row_terms;
+    uint32_t *sums; /* of a block and a panel, on their way to an epilogue */
     void *registers;
 } Scratch;
 
@@ -70,6 +71,7 @@ static Scratch scratch_for(const Integer *s, const Box *box, Workspace *workspac
     int64_t rows = min64(s->block_rows, rows_of(box));
     Scratch scratch = {TAKE(workspace, uint8_t, rows * s->pitch)};
     scratch.row_terms = TAKE(workspace, uint32_t, s->lowers_right ? rows : 0);
+    scratch.sums = TAKE(workspace, uint32_t, s->epilogue.tail ? rows * panels_of(s)->width : 0);
     scratch.registers = take_registers(&s->epilogue, workspace);
     return scratch;
 }
@@ -94,33 +96,53 @@ static void find_row_terms(const Integer *s, const Scratch *scratch, int64_t row
     }
 }
 
+/* Memory for a box, indexed like the result. */
+static Tensor sums_for(const Box *box, uint32_t *room, int64_t pitch, int64_t *strides) {
+    Tensor sums = {room, -columns_of(box).lo, strides, SNUG_S32};
+    strides[box->rank - 1] = 1;
+    for (int axis = box->rank - 2; axis >= 0; pitch *= length(box->axis[axis--])) {
+        strides[axis] = pitch;
+        sums.offset -= box->axis[axis].lo * pitch;
+    }
+    return sums;
+}
+
+static void multiply_panel(const Kernels *kernels, ByteGemm *gemm, const Box *part, const Tensor *sums) {
+    Runs runs = first_run(part, sums, 1);
+    gemm->m = runs.rows;
+    gemm->c_row = sums->strides[runs.axis];
+    do {
+        gemm->c = (uint32_t *)sums->data + offset_at(sums, &runs.at);
+        kernels->byte_gemm(gemm);
+        gemm->a += gemm->m * gemm->a_row;
+        if (gemm->row_terms) gemm->row_terms += gemm->m;
+    } while (next_run(&runs));
+}
+
 /* The block's columns lie in one group, whose rows are gathered. */
 static void multiply_rows(const Job *job, const Box *block, const PixelClass *class, int64_t group,
                           const Scratch *scratch) {
     const Integer *s = state_of(job->node);
     const Panels *p = panels_of(s);
-    int64_t depth = class->n_taps * p->depth;
+    int64_t depth = class->n_taps * p->depth, strides[MAX_RANK];
     if (s->lowers_right) find_row_terms(s, scratch, rows_of(block), depth);
-    const Runs first = first_run(block, job->out, 1);
-    for (int64_t column = columns_of(block).lo; column < columns_of(block).hi; column += p->width) {
+    Box part = *block;
+    for (Span all = columns_of(block), *columns = &part.axis[part.rank - 1]; columns->lo < all.hi;
+         columns->lo = columns->hi) {
+        columns->hi = min64(columns->lo + p->width, all.hi);
         const uint32_t *panel = (const uint32_t *)job->in[1].data + job->in[1].offset +
-                                (group * panels_per_group(p) + column % p->columns / p->width) * p->size;
-        ByteGemm gemm = {first.rows,
-                         min64(p->width, columns_of(block).hi - column),
-                         ceil_div(depth, 4),
-                         scratch->rows,
-                         s->pitch,
-                         panel + s->class_offsets[class - s->geometry.classes],
-                         p->width,
-                         s->lowers_right ? scratch->row_terms : NULL,
-                         .c_row = job->out->strides[first.axis]};
-        Runs runs = first;
-        do {
-            gemm.c = (uint32_t *)job->out->data + offset_at(job->out, &runs.at) + (column - columns_of(block).lo);
-            p->kernels->byte_gemm(&gemm);
-            gemm.a += gemm.m * s->pitch;
-            if (gemm.row_terms) gemm.row_terms += gemm.m;
-        } while (next_run(&runs));
+                                (group * panels_per_group(p) + columns->lo % p->columns / p->width) * p->size;
+        ByteGemm gemm = {.n = length(*columns),
+                         .quads = ceil_div(depth, 4),
+                         .a = scratch->rows,
+                         .a_row = s->pitch,
+                         .b = panel + s->class_offsets[class - s->geometry.classes],
+                         .b_step = p->width,
+                         .row_terms = s->lowers_right ? scratch->row_terms : NULL,
+                         .upcoming = panel + p->size};
+        Tensor sums = s->epilogue.tail ? sums_for(&part, scratch->sums, length(*columns), strides) : *job->out;
+        multiply_panel(p->kernels, &gemm, &part, &sums);
+        if (s->epilogue.tail) run_tail_from(&s->epilogue, job, &sums, &part, scratch->registers);
     }
 }
 
@@ -141,7 +163,6 @@ static void fill_class(const Job *job, const PixelClass *class) {
             if (class->n_taps) unfold(&windows, job->in, &part, &filter, (Matrix){scratch.rows, s->pitch, 1, SNUG_U8});
             multiply_rows(job, &part, class, group, &scratch);
         }
-        run_tail(&s->epilogue, job, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
 }
 
@@ -168,7 +189,6 @@ static bool run_matmul(const Job *job) {
             &(Matrix){(char *)a->data + offset_at(a, &at), a->strides[last - 1], a->strides[last], a->dtype},
             rows_of(&blocks.block), panels_of(s)->depth);
         multiply_rows(job, &blocks.block, s->geometry.classes, matrix, &scratch);
-        run_tail(&s->epilogue, job, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
     return true;
 }

@@ -15,7 +15,7 @@ static Value scale_of(Graph *g, Value scale, const Node *like, int axis) {
 }
 
 /* Without a zero point, the result has the type of the first input. */
-static Value requantize(Graph *g, const Call *call, Value steps, Value zero) {
+static Value to_result(Graph *g, const Call *call, Value steps, Value zero) {
     if (!zero) return to_levels(g, call, steps, NULL, call->in[0]->dtype);
     return to_levels(g, call, steps, scale_of(g, zero, steps, ROWS), zero->dtype);
 }
@@ -24,46 +24,20 @@ static Value requantize(Graph *g, const Call *call, Value steps, Value zero) {
 
 enum { A, A_SCALE, A_ZERO, B, B_SCALE, B_ZERO };
 
-static Value product(Graph *g, const Call *call, Value a, Value b) {
-    return call->row->variant == CONVOLUTION ? convolve_forward(g, call, a, b) : numpy_matmul(g, a, b);
-}
-
 static int column_axis(const Call *call) { return call->row->variant == CONVOLUTION ? 1 : COLUMNS; }
 
-/* Ones in place of `a`, with extent 1 on each axis along which their product with `b` would not vary. */
-static Value left_ones(Graph *g, const Call *call, const Node *a, const Node *b) {
-    Shape shape = a->shape;
-    Ints pads = attr_ints(call, "pads");
-    bool is_convolution = call->row->variant == CONVOLUTION,
-         is_uniform = !is_convolution || extent_product(b, 2, rank_of(b)) == 1;
-    for (int i = 0; i < pads.count; i++) is_uniform &= !pads.at[i];
-    for (int axis = 0; axis < shape.rank; axis++)
-        if (axis != (is_convolution ? 1 : shape.rank - 1) && (is_uniform || !axis)) shape.dim[axis] = 1;
-    return filled(g, a->dtype, shape, 1);
-}
-
-static Value right_ones(Graph *g, const Call *call, const Node *b) {
-    Shape shape = b->shape;
-    if (shape.rank > 1 && attr_int(call, "group") <= 1)
-        shape.dim[call->row->variant == CONVOLUTION ? 0 : shape.rank - 1] = 1;
-    return filled(g, b->dtype, shape, 1);
-}
-
-/* (a - zero) b, as a b - zero (1 b): the operands keep their 8 bits, and the second term is usually a constant. */
-static Value left_centred_product(Graph *g, const Call *call, Value a, Value zero, Value b) {
-    Value sums = product(g, call, a, b);
-    zero = unless_zeros(g, zero, sums->dtype);
-    if (!zero) return sums;
-    return sub(g, sums, mul(g, product(g, call, left_ones(g, call, a, b), b), parameter(g, zero, sums, ROWS)));
+/* multiply_integers() takes the zero points out of the product again. */
+static Value centred(Graph *g, Value x, Value zero, int axis) {
+    zero = unless_zeros(g, zero, SNUG_S32);
+    return zero ? sub(g, cast(g, x, SNUG_S32), parameter(g, zero, x, axis)) : x;
 }
 
 static Value centred_product(Graph *g, const Call *call, Value a, Value a_zero, Value b, Value b_zero) {
     if (attr_int(call, "transA")) a = swap_last_axes(g, a);
     if (attr_int(call, "transB")) b = swap_last_axes(g, b);
-    Value sums = left_centred_product(g, call, a, a_zero, b), zero = unless_zeros(g, b_zero, sums->dtype);
-    if (!zero) return sums;
-    Value row_sums = left_centred_product(g, call, a, a_zero, right_ones(g, call, b));
-    return sub(g, sums, mul(g, row_sums, parameter(g, zero, sums, column_axis(call))));
+    a = centred(g, a, a_zero, ROWS);
+    if (call->row->variant == CONVOLUTION) return convolve_forward(g, call, a, centred(g, b, b_zero, 0));
+    return numpy_matmul(g, a, centred(g, b, b_zero, COLUMNS));
 }
 
 static Value integer_product(Graph *g, const Call *call) {
@@ -83,13 +57,13 @@ static Value scaled_product(Graph *g, const Call *call, Value bias, Value y_scal
 
 static Value requantized_product(Graph *g, const Call *call) {
     enum { Y_SCALE = B_ZERO + 1, Y_ZERO, BIAS };
-    return requantize(g, call, scaled_product(g, call, call->in[BIAS], call->in[Y_SCALE], 1), call->in[Y_ZERO]);
+    return to_result(g, call, scaled_product(g, call, call->in[BIAS], call->in[Y_SCALE], 1), call->in[Y_ZERO]);
 }
 
 static Value quantized_gemm(Graph *g, const Call *call) {
     enum { BIAS = B_ZERO + 1, Y_SCALE, Y_ZERO };
     Value y = scaled_product(g, call, call->in[BIAS], call->in[Y_SCALE], attr_float(call, "alpha"));
-    return call->in[Y_SCALE] ? requantize(g, call, y, call->in[Y_ZERO]) : y;
+    return call->in[Y_SCALE] ? to_result(g, call, y, call->in[Y_ZERO]) : y;
 }
 
 /* ---- QLinearX is X between dequantising its operands and quantising its result ---- */
@@ -114,7 +88,7 @@ static Value in_floats(Graph *g, const Call *call) {
     }
     REQUIRE(g, op.n_inputs, "it has no operands");
     Call plain = {g->pool, find_row(&op), &op, floats, call->out};
-    return requantize(g, call, divide(g, plain.row->expand(g, &plain), to_scalar(g, result[0])), result[1]);
+    return to_result(g, call, divide(g, plain.row->expand(g, &plain), to_scalar(g, result[0])), result[1]);
 }
 
 #define FACTORS "a a_scale a_zero b b_scale b_zero "

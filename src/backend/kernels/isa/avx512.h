@@ -29,3 +29,22 @@ INLINE vf32 add_byte_products(vf32 sum, vf32 a, vf32 b) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
+
+/* The low `size` bytes of the first `count` lanes, which are 1 or 2 each. */
+#define HAS_NARROW_MOVES
+INLINE vf32 load_low(const void *p, int size, int count) {
+    __mmask16 mask = (1U << count) - 1;
+    return (vf32)(size == 1 ? _mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8(mask, p))
+                            : _mm512_cvtepu16_epi32(_mm256_maskz_loadu_epi16(mask, p)));
+}
+
+INLINE void store_low(void *p, int size, int count, vf32 x) {
+    __mmask16 mask = (1U << count) - 1;
+    size == 1 ? _mm_mask_storeu_epi8(p, mask, _mm512_cvtepi32_epi8((__m512i)x))
+              : _mm256_mask_storeu_epi16(p, mask, _mm512_cvtepi32_epi16((__m512i)x));
+}
+
+/* f16 in the low half of each lane. */
+#define HAS_HALVES
+INLINE vf32 from_half(vf32 x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE vf32 to_half(vf32 x) { return (vf32)_mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

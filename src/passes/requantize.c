@@ -1,0 +1,105 @@
+/* What lies between integers and their next rounding is mostly scales and shifts by constants. They are gathered into a
+ * factor for each term and one offset, which changes only what lies within an f32's error of a tie. */
+#include "passes/match.h"
+#include "passes/passes.h"
+
+enum { DEEPEST = 10 };
+
+/* A number times a constant that has a value for each channel, if there is one. */
+typedef struct {
+    double number;
+    Value channels;
+} Factor;
+
+typedef struct {
+    Value terms, offset; /* sums, or NULL */
+} Linear;
+
+static Value times(Graph *g, Value x, Factor factor) {
+    if (!factor.channels && factor.number == 1) return x;
+    Value number = scalar(g, SNUG_F32, factor.number);
+    return mul(g, x, factor.channels ? mul(g, factor.channels, number) : number);
+}
+
+static void add_to(Graph *g, Value *sum, Value x) { *sum = *sum ? add(g, x, *sum) : x; }
+
+static bool extend(Graph *g, Factor *factor, Opcode op, Value c) {
+    Number value;
+    if (is_scalar(c, &value)) {
+        factor->number *= op == OP_MUL ? value.f : 1 / value.f;
+        return true;
+    }
+    if (!c->constant || !is_per_channel(c)) return false;
+    factor->channels = binary(g, op, factor->channels ? factor->channels : scalar(g, SNUG_F32, 1), c);
+    return true;
+}
+
+/* The offset joins the first term, with which it is one multiply-add. */
+static Value total_of(Graph *g, Linear sum) {
+    Value terms = sum.terms;
+    if (!sum.offset || !terms) return terms;
+    if (!is_op(terms, OP_ADD)) return add(g, terms, sum.offset);
+    return add(g, terms->in[0], add(g, terms->in[1], sum.offset));
+}
+
+static bool add_term(Graph *g, Linear *sum, Value x, Factor factor, int depth);
+
+/* A positive factor passes through a bound. */
+static bool add_bounded(Graph *g, Linear *sum, const Node *x, Factor factor, int depth) {
+    Number bound;
+    Linear inner = {0};
+    if (x->dtype != SNUG_F32 || factor.channels || !(factor.number > 0) || !is_scalar(x->in[1], &bound) ||
+        !add_term(g, &inner, x->in[0], factor, depth) || !inner.terms)
+        return false;
+    Opcode op = is_op(x, OP_MAX) ? OP_MAX : OP_MIN;
+    add_to(g, &sum->terms, binary(g, op, total_of(g, inner), scalar(g, SNUG_F32, bound.f * factor.number)));
+    return true;
+}
+
+/* A product of bytes that multiply_integers() left in floats. */
+static bool is_exact_sum(const Node *x) { return x->prim == PRIM_CONV && x->conv.is_whole; }
+
+static bool is_shifted_sum(const Node *x) {
+    return x->dtype == SNUG_S32 && (is_op(x, OP_ADD) || is_op(x, OP_SUB)) && x->in[1]->constant;
+}
+
+/* Adds factor * x. False unless x is linear in integers and in sums, whose own rounding no graph specifies. */
+static bool add_term(Graph *g, Linear *sum, Value x, Factor factor, int depth) {
+    if (depth++ == DEEPEST) return false;
+    if (x->constant) {
+        add_to(g, &sum->offset, times(g, cast(g, x, SNUG_F32), factor));
+        return true;
+    }
+    bool is_f32 = x->dtype == SNUG_F32;
+    if (is_f32 ? is_op(x, OP_ADD) || is_op(x, OP_SUB) : is_shifted_sum(x)) {
+        Factor second = {is_op(x, OP_SUB) ? -factor.number : factor.number, factor.channels};
+        return add_term(g, sum, x->in[1], second, depth) && add_term(g, sum, x->in[0], factor, depth);
+    }
+    if (is_f32 && (is_op(x, OP_MUL) || is_op(x, OP_DIV)))
+        return extend(g, &factor, is_op(x, OP_MUL) ? OP_MUL : OP_DIV, x->in[1]) &&
+               add_term(g, sum, x->in[0], factor, depth);
+    if (is_f32 && (is_op(x, OP_MAX) || is_op(x, OP_MIN))) return add_bounded(g, sum, x, factor, depth);
+    if (is_op(x, OP_CAST) && (is_f32 ? !is_float(x->in[0]->dtype) : x->dtype == SNUG_S32 && is_exact_sum(x->in[0])))
+        return add_term(g, sum, x->in[0], factor, depth);
+    if (is_float(x->dtype) && !(is_f32 && (x->prim == PRIM_CONV || x->prim == PRIM_MATMUL))) return false;
+    add_to(g, &sum->terms, times(g, cast(g, x, SNUG_F32), factor));
+    return true;
+}
+
+static Value gather_constants(Graph *g, Value node, void *context) {
+    Linear sum = {0};
+    if (node->constant || !is_op(node, OP_CAST) || !is_int8(node->dtype)) return KEEP;
+    Value shifted = node->in[0], rounded = is_op(shifted, OP_ADD) ? shifted->in[0] : shifted;
+    if (!is_op(rounded, OP_ROUND) || rounded->dtype != SNUG_F32 || !add_term(g, &sum, rounded->in[0], (Factor){1}, 0) ||
+        !sum.terms)
+        return KEEP;
+    *(bool *)context = true;
+    Value y = unary(g, OP_ROUND, total_of(g, sum));
+    return cast(g, shifted == rounded ? y : add(g, y, shifted->in[1]), node->dtype);
+}
+
+void requantize(Graph *g) {
+    bool changed = false;
+    rewrite(g, gather_constants, &changed);
+    if (changed) fold_constants(g);
+}

@@ -1,0 +1,85 @@
+"""Quantised products, against the same arithmetic in float64."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+ISAS = ["avx512", "avx2", "baseline"]
+# The op, the shapes of its operands, and the weights' axis that has a scale for each index.
+PRODUCTS = {
+    "matmul": ("MatMul", (2, 19, 70), (70, 83), 1),
+    "batched": ("MatMul", (3, 19, 33), (3, 33, 20), 2),
+    "transposed": ("Gemm<transB = 1>", (7, 40), (90, 40), 0),
+    "pointwise": ("Conv", (1, 24, 9, 9), (70, 24, 1, 1), 0),
+    "unpadded": ("Conv<dilations = [2, 1]>", (2, 3, 12, 40), (8, 3, 3, 3), 0),
+    "padded": ("Conv<pads = [1, 0, 2, 0], strides = [2, 2]>", (1, 10, 9, 9), (20, 10, 3, 3), 0),
+    "grouped": ("Conv<pads = [1, 1, 1, 1], group = 2>", (1, 10, 7, 7), (40, 5, 3, 3), 0),
+    "depthwise": ("Conv<pads = [1, 1, 1, 1], group = 20>", (1, 20, 9, 9), (20, 1, 3, 3), 0),
+    "deconvolution": ("ConvTranspose<strides = [2, 2]>", (1, 6, 5, 5), (6, 18, 3, 3), 1),
+}
+TYPE_NAMES = {np.uint8: "uint8", np.int8: "int8"}
+
+
+def levels(rng, shape, dtype):
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+
+
+def in_doubles(op, a, b):
+    text = f'<ir_version: 10, opset_import: ["" : 21]> g (double[] a, double[] b) => (double[] y) {{ y = {op}(a, b) }}'
+    return ReferenceEvaluator(onnx.parser.parse_model(text)).run(None, {"a": a, "b": b})[0]
+
+
+@pytest.fixture
+def check(onnx_file, run, snug, rng):
+    """Dequantises, multiplies, clips and quantises. Returns the final graph as text."""
+
+    def call(op, x_shape, w_shape, axis, dtype=np.uint8, flags=()):
+        x, w = levels(rng, x_shape, dtype), levels(rng, w_shape, dtype)
+        x_zero, w_zero, y_zero = (levels(rng, shape, dtype) for shape in ((), w_shape[axis], ()))
+        x_scale, w_scale = np.array(0.03, np.float32), rng.uniform(0.01, 0.02, w_shape[axis]).astype(np.float32)
+        along = [-1 if i == axis else 1 for i in range(w.ndim)]
+        weights = (w.astype(float) - w_zero.reshape(along)) * w_scale.reshape(along)
+        sums = in_doubles(op, (x.astype(float) - x_zero) * x_scale, weights)
+        y_scale, most = np.array(sums.std() / 60, np.float32), np.array(sums.std(), np.float32)
+        name = TYPE_NAMES[dtype]
+        text = f"""g ({name}{list(x_shape)} x) => ({name}[] y) {{
+            a = DequantizeLinear(x, x_scale, x_zero)  b = DequantizeLinear<axis = {axis}>(w, w_scale, w_zero)
+            p = {op}(a, b)  c = Min(p, most)  y = QuantizeLinear(c, y_scale, y_zero) }}"""
+        scales = {"x_scale": x_scale, "w_scale": w_scale, "y_scale": y_scale}
+        path = onnx_file(text, w=w, most=most, x_zero=x_zero, w_zero=w_zero, y_zero=y_zero, **scales)
+        exact = np.clip(np.minimum(sums, most) / y_scale + y_zero, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        assert np.abs(run(path, {"x": x}, *flags)["y"] - exact).max() < 0.501
+        return snug("dump", path, "--after", "operands").stdout
+
+    return call
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize(("dtype", "isa"), list(zip([np.uint8, np.int8, np.uint8], ISAS, strict=True)))
+def test_dequantised_products_multiply_bytes(check, product, dtype, isa):
+    text = check(*PRODUCTS[product], dtype, ("--isa", isa))
+    assert ("by depthwise" if product == "depthwise" else "by int8_") in text
+
+
+@pytest.mark.parametrize("product", ["matmul", "padded", "deconvolution"])
+def test_scales_that_vary_within_a_sum_stay_in_floats(check, product):
+    op, x_shape, w_shape, axis = PRODUCTS[product]
+    assert "by int8_" not in check(op, x_shape, w_shape, 1 - axis)
+
+
+def test_sums_that_could_overflow_stay_in_floats(check):
+    assert "by int8_" not in check("MatMul", (2, 40000), (40000, 3), 1)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_quantising_floats_is_exact(onnx_file, run, isa):
+    text = (
+        "g (float[10] x) => (uint8[] y, float[] z) { y = QuantizeLinear(x, s, zero)  z = DequantizeLinear(y, s, zero) }"
+    )
+    path = onnx_file(text, s=np.array(3, np.float32), zero=np.array(7, np.uint8))
+    x = np.array([1.5, 4.5, -1.5, -4.5, 7.5, -100, 1e9, np.inf, -np.inf, np.nan], np.float32)
+    wanted = np.array([7, 9, 7, 5, 9, 0, 255, 255, 0, 0])
+    got = run(path, {"x": x}, "--isa", isa)
+    np.testing.assert_array_equal(got["y"], wanted)
+    np.testing.assert_array_equal(got["z"], (wanted - 7) * 3)
