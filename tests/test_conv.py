@@ -51,7 +51,7 @@ def test_every_solver_on_random_problems(snug, tmp_path, isa, threads):
     results = solve(snug, random_batch(tmp_path, isa, 120), "-F", 0, "-b", 1, "--isa", isa, "--threads", threads)
     solvers = {(direction, name.split(":")[0]) for direction, name in ran(results)}
     data = ["implicit_gemm", "first_layer", "winograd", "small_group", "im2col"]
-    assert solvers >= {("forward", name) for name in data} | {("backward-data", name) for name in [*data, "col2im"]}
+    assert solvers >= {("forward", name) for name in data} | {("backward-data", name) for name in [*data, "narrow"]}
     weights = ["gradient_gemm", "gradient_winograd", "small_group", "im2col"]
     assert solvers >= {("backward-weights", name) for name in weights}
     assert not any(name == "reference" for _, name in solvers)

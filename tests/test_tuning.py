@@ -65,7 +65,7 @@ def test_entries_are_checked_when_read(snug, database):
         "depthwise r0": 1e-15,
         "gone r0": 1e-15,
         "implicit_gemm r-1": 1e-15,
-        "col2im r0": "x",
+        "narrow r0": "x",
         "winograd:0 r0": -1,
     }
     rig(database, lambda timings: timings.update(unsound))

@@ -8,14 +8,14 @@
 
 extern const Solver map_solver, reduce_solver, pool_solver, norm_solver, gather_solver, matmul_solver, attention_solver,
     implicit_gemm_solver, first_layer_solver, depthwise_solver, winograd_solver, small_group_solver, im2col_solver,
-    col2im_solver, gradient_gemm_solver, gradient_winograd_solver, int8_conv_solver, int8_matmul_solver,
+    narrow_solver, gradient_gemm_solver, gradient_winograd_solver, int8_conv_solver, int8_matmul_solver,
     reference_solver;
 
 const Solver *const solvers[] = {
     &map_solver,         &reduce_solver,      &pool_solver,          &norm_solver,
     &gather_solver,      &matmul_solver,      &attention_solver,     &implicit_gemm_solver,
     &first_layer_solver, &depthwise_solver,   &winograd_solver,      &small_group_solver,
-    &im2col_solver,      &col2im_solver,      &gradient_gemm_solver, &gradient_winograd_solver,
+    &im2col_solver,      &narrow_solver,      &gradient_gemm_solver, &gradient_winograd_solver,
     &int8_conv_solver,   &int8_matmul_solver, &reference_solver,     NULL,
 };
 
@@ -94,13 +94,20 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
     bid->price = price;
 }
 
+static bool is_padded_wildly(const Node *node, const Proposal *proposal) {
+    enum { GIGABYTE_OF_FLOATS = 1 << 28 };
+    if (node->prim != PRIM_CONV || !proposal->pack.run) return false;
+    return volume(&proposal->packed) > max64(GIGABYTE_OF_FLOATS, 8 * volume(&node->in[1]->shape));
+}
+
 const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferences, Candidate candidate,
                        Proposal *proposal) {
     *proposal = (Proposal){.offer = {candidate.solver->name, candidate.variant}};
     if (candidate.solver != &reference_solver && (candidate.solver->prim != node->prim || has_empty_part(node)))
         return "is empty, or another primitive";
-    return candidate.solver->propose(&(Problem){pool, preferences->cpu, node, candidate.variant, preferences->exact},
-                                     proposal);
+    Problem problem = {pool, preferences->cpu, node, candidate.variant, preferences->exact};
+    const char *why_not = candidate.solver->propose(&problem, proposal);
+    return why_not || !is_padded_wildly(node, proposal) ? why_not : "would have its weights padded to gigabytes";
 }
 
 /* Timings count only if the cost model's own choice has one: they may all be of slower solvers than a new one. */

@@ -75,6 +75,21 @@ static int64_t group_width(const Node *node) {
     return last_extent(node) / (node->prim == PRIM_CONV ? node->conv.groups : 1);
 }
 
+/* Backward, most taps of a large filter may link the tile to no pixel of a small dy. */
+static Box taps_of_tile(const Node *node, const Tile *tile) {
+    Box box = whole_box(&node->in[1]->shape);
+    box.rank -= 2;
+    for (int axis = 0; axis < box.rank && node->conv.direction == CONV_BACKWARD_DATA; axis++) {
+        Taps taps = node->conv.taps[axis];
+        int64_t first = tile->corner.dim[axis + 1] + taps.pad,
+                last = first + (axis == box.rank - 1 ? tile->rows - 1 : 0);
+        int64_t reach = (node->in[0]->shape.dim[axis + 1] - 1) * taps.stride;
+        box.axis[axis] = (Span){max64(ceil_div(first - reach, taps.dilation), 0),
+                                min64(floor_div(last, taps.dilation) + 1, taps.size)};
+    }
+    return box;
+}
+
 /* Forward and backward data: the rows are pixels, and the depth is a group of the first operand's channels. */
 static void sum_over_taps(const Step *step, Tile *tile) {
     const Node *node = step->node;
@@ -89,15 +104,15 @@ static void sum_over_taps(const Step *step, Tile *tile) {
                    .b_column = forward ? k_stride : c_stride,
                    .b_step = forward ? c_stride : k_stride};
     int64_t in_tap = forward ? column * k_stride : column % group_width(node) * c_stride + first_channel * k_stride;
-    Box taps = whole_box(&node->in[1]->shape);
-    Shape tap = {.rank = spatial};
-    do {
+    Box taps = taps_of_tile(node, tile);
+    Shape tap = box_start(&taps);
+    for (int64_t left = box_volume(&taps); left; left--, next_index(&taps, &tap)) {
         Shape pixel = tile->corner;
         for (int64_t i = 0; i < tile->rows; i++, pixel.dim[spatial]++)
             terms.a_at[i] = linked_pixel(step, pixel.dim[0], pixel.dim + 1, &tap, first_channel);
         terms.b_at = offset_at(w, &tap) + in_tap;
         add_terms(step, &terms, tile);
-    } while (next_index(&taps, &tap));
+    }
 }
 
 /* Backward weights: the rows are channels of x, and the depth is the batch. */

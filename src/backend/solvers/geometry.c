@@ -80,9 +80,19 @@ Geometry geometry_of(const Problem *problem) {
     return g;
 }
 
+static double pixels_in(const Node *x) { return (double)volume(&x->shape) / (double)last_extent(x); }
+
+double covered_share(const Node *conv) {
+    if (conv->conv.direction != CONV_BACKWARD_DATA) return 1;
+    double share = pixels_in(conv->in[0]) / pixels_in(conv);
+    for (int i = 0; i < conv->shape.rank - 2; i++) share *= (double)conv->conv.taps[i].stride;
+    return share;
+}
+
 const char *find_geometry(const Problem *problem, Geometry *g) {
     if (core_dtype(problem->node) != SNUG_F32) return "is not in f32";
     if (problem->node->conv.direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
+    if (covered_share(problem->node) < 1e-4) return "is nearly all padding";
     *g = geometry_of(problem);
     return NULL;
 }

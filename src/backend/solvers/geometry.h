@@ -27,6 +27,9 @@ typedef struct {
 
 Geometry geometry_of(const Problem *problem); /* of any type */
 
+/* Of the products that the classes of a backward convolution form, about how many are not with padding. */
+double covered_share(const Node *conv);
+
 /* Returns why the node has no such geometry in f32, or NULL. */
 const char *find_geometry(const Problem *problem, Geometry *geometry);
 

@@ -3,7 +3,9 @@
  * would have come from (col2im).
  *
  * "im2col" multiplies with OpenBLAS. Its rounding depends on the shape of a call, so the result is cut into fixed
- * cells. "col2im" uses the microkernel, for a gradient with too few channels to fill a vector: all its taps do. */
+ * cells. "narrow" uses the microkernel, for a result with too few channels to fill a vector. Backward, all its taps
+ * together do; forward, at least its weights are not padded. It also suits a dy much smaller than dx, which is mostly
+ * padding to the other solvers. */
 #include <math.h>
 
 #include "backend/blas.h"
@@ -39,13 +41,16 @@ static bool run_pack(const Job *job) {
 }
 
 typedef struct {
-    float *rows;
+    float *rows, *sums;
     void *registers;
 } Scratch;
 
 static Scratch scratch_for(const Im2col *s, Workspace *workspace) {
     float *rows = TAKE(workspace, float, s->is_pointwise ? 0 : s->block_pixels * s->pitch);
-    return (Scratch){rows, take_registers(&s->epilogue, workspace)};
+    float *sums =
+        TAKE(workspace, float,
+             s->is_forward && !s->is_pointwise ? s->block_pixels * min64(s->panels.columns, CELL_COLUMNS) : 0);
+    return (Scratch){rows, sums, take_registers(&s->epilogue, workspace)};
 }
 
 /* The pixels of dy that reach a box of dx. */
@@ -83,6 +88,7 @@ static void multiply(const Im2col *s, Gemm gemm) {
     gemm.finish.hi = INFINITY;
     for (; columns > 0; columns -= width, gemm.b += width, gemm.c += width) {
         gemm.n = min64(width, columns);
+        if (gemm.finish.addend) gemm.finish.addend = gemm.c;
         (s->uses_blas ? blas_gemm : kernels->gemm)(&gemm);
     }
 }
@@ -111,34 +117,42 @@ static void fill_pointwise(const Im2col *s, const Job *job, const Box *cell, int
     } while (next_run(&runs));
 }
 
-static void fill_forward(const Im2col *s, const Job *job, const Box *cell, int64_t group, float *rows) {
-    Tensor x = job->in[0];
-    x.offset += group * s->panels.depth * x.strides[CHANNEL];
-    Gemm gemm = {.n = length(columns_of(cell)),
-                 .a_row = s->pitch,
-                 .a_step = 1,
-                 .b = weights_of(s, job, group) + columns_of(cell).lo % s->panels.columns,
-                 .b_step = s->panels.columns};
-    Blocks parts = first_block(&s->filter, s->row_floats);
+static void add_sums(const Im2col *s, const Job *job, const Box *block, Matrix sums) {
+    Runs runs = first_run(block, job->out, 1);
     do {
-        unfold(&s->windows, &x, cell, &parts.block, (Matrix){rows, s->pitch, 1, SNUG_F32});
-        gemm.a = rows;
-        gemm.depth = rows_of(&parts.block);
-        Runs runs = first_run(cell, job->out, 1);
-        do {
-            gemm.m = runs.rows;
-            gemm.c = floats_at(job->out, offset_at(job->out, &runs.at));
-            gemm.c_row = job->out->strides[runs.axis];
-            multiply(s, gemm);
-            gemm.a += gemm.m * s->pitch;
-        } while (next_run(&runs));
-        gemm.b += gemm.depth * gemm.b_step;
-        gemm.finish.addend = gemm.c;
-    } while (next_block(&parts));
+        Matrix out = {floats_at(job->out, offset_at(job->out, &runs.at)), job->out->strides[runs.axis], 1};
+        s->panels.kernels->accumulate(&out, &sums, runs.rows, sums.row_stride);
+        sums.data = (float *)sums.data + runs.rows * sums.row_stride;
+    } while (next_run(&runs));
 }
 
-static void add_block(const Im2col *s, const Job *job, const Windows *within, const Box *block, int64_t group,
-                      float *rows) {
+/* A filter may have millions of taps, so the parts are added in two levels, which keeps the rounding errors small. */
+static void gather_block(const Im2col *s, const Job *job, const Box *block, int64_t group, const Scratch *scratch) {
+    enum { PARTS_PER_SUM = 512 };
+    Tensor x = job->in[0];
+    x.offset += group * s->panels.depth * x.strides[CHANNEL];
+    Gemm gemm = {.m = rows_of(block),
+                 .n = length(columns_of(block)),
+                 .a = scratch->rows,
+                 .a_row = s->pitch,
+                 .a_step = 1,
+                 .b = weights_of(s, job, group) + columns_of(block).lo % s->panels.columns,
+                 .b_step = s->panels.columns,
+                 .c = scratch->sums};
+    gemm.c_row = gemm.finish.addend_stride = gemm.n;
+    Blocks parts = first_block(&s->filter, s->row_floats);
+    for (int64_t done = 0, more = true; more; gemm.b += gemm.depth * gemm.b_step) {
+        unfold(&s->windows, &x, block, &parts.block, (Matrix){scratch->rows, s->pitch, 1, SNUG_F32});
+        gemm.depth = rows_of(&parts.block);
+        gemm.finish.addend = done++ % PARTS_PER_SUM ? gemm.c : NULL;
+        multiply(s, gemm);
+        more = next_block(&parts);
+        if (!more || done % PARTS_PER_SUM == 0) add_sums(s, job, block, (Matrix){scratch->sums, gemm.n, 1});
+    }
+}
+
+static void scatter_block(const Im2col *s, const Job *job, const Windows *within, const Box *block, int64_t group,
+                          float *rows) {
     const Tensor *dy = job->in;
     Tensor dx = *job->out;
     dx.offset += group * s->panels.columns;
@@ -166,26 +180,31 @@ static void add_block(const Im2col *s, const Job *job, const Windows *within, co
     } while (next_block(&parts));
 }
 
-static void fill_backward(const Im2col *s, const Job *job, const Box *cell, int64_t group, float *rows) {
+static void fill_unfolded(const Im2col *s, const Job *job, const Box *cell, int64_t group, const Scratch *scratch) {
     clear_box(job->out, cell);
     Windows within = s->windows;
     within.input = *cell;
-    Box pixels = reaching(s, *cell);
+    Box pixels = s->is_forward ? *cell : reaching(s, *cell);
     if (!box_volume(&pixels)) return;
     Blocks blocks = first_block(&pixels, s->block_pixels);
-    do add_block(s, job, &within, &blocks.block, group, rows);
-    while (next_block(&blocks));
+    do {
+        if (s->is_forward)
+            gather_block(s, job, &blocks.block, group, scratch);
+        else
+            scatter_block(s, job, &within, &blocks.block, group, scratch->rows);
+    } while (next_block(&blocks));
 }
 
-static void fill_cell(const Im2col *s, const Job *job, Box cell, float *rows) {
+static void fill_cell(const Im2col *s, const Job *job, Box cell, const Scratch *scratch) {
     Span all = columns_of(job->box), *columns = &cell.axis[CHANNEL];
     for (*columns = all; columns->lo < all.hi; columns->lo = columns->hi) {
         int64_t group = columns->lo / s->panels.columns;
-        columns->hi = min64((group + 1) * s->panels.columns, all.hi);
+        columns->hi = min64((group + 1) * s->panels.columns, s->is_forward ? columns->lo + CELL_COLUMNS : all.hi);
+        columns->hi = min64(columns->hi, all.hi);
         if (s->is_pointwise)
             fill_pointwise(s, job, &cell, group);
         else
-            (s->is_forward ? fill_forward : fill_backward)(s, job, &cell, group, rows);
+            fill_unfolded(s, job, &cell, group, scratch);
     }
 }
 
@@ -204,7 +223,7 @@ static bool run(const Job *given) {
             int64_t lo = job->box->axis[axis].lo + index.dim[axis] * s->grain.dim[axis];
             cell.axis[axis] = (Span){lo, min64(lo + s->grain.dim[axis], job->box->axis[axis].hi)};
         }
-        fill_cell(s, job, cell, scratch.rows);
+        fill_cell(s, job, cell, &scratch);
         run_tail(&s->epilogue, job, &cell, scratch.registers);
     } while (next_index(&cells, &index));
     return true;
@@ -240,9 +259,7 @@ static Shape cell_shape(const Im2col *s, const Shape *result) {
 
 static const char *propose_matrices(const Problem *problem, Proposal *proposal, bool uses_blas) {
     const Node *node = problem->node;
-    Geometry geometry;
-    const char *why_not = find_geometry(problem, &geometry);
-    if (why_not) return why_not;
+    Geometry geometry = geometry_of(problem);
     Im2col *s = NEW(problem->pool, Im2col, 1);
     *s = (Im2col){.windows = windows_of(problem),
                   .panels = geometry.panels,
@@ -282,12 +299,17 @@ static const char *propose_im2col(const Problem *problem, Proposal *proposal) {
                       : propose_matrices(problem, proposal, true);
 }
 
-static const char *propose_col2im(const Problem *problem, Proposal *proposal) {
+static const char *propose_narrow(const Problem *problem, Proposal *proposal) {
+    enum { FORWARD_CHANNELS = 4, BACKWARD_CHANNELS = 16 };
     const Node *node = problem->node;
-    if (node->conv.direction != CONV_BACKWARD_DATA) return "is not a data gradient";
-    if (last_extent(node) / node->conv.groups > 16) return "has more than 16 channels in a group of the result";
+    if (core_dtype(node) != SNUG_F32) return "is not in f32";
+    if (node->conv.direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
+    int64_t channels = last_extent(node) / node->conv.groups;
+    if (node->conv.direction == CONV_FORWARD ? channels > FORWARD_CHANNELS
+                                             : channels > BACKWARD_CHANNELS && covered_share(node) > 0.5)
+        return "has too many channels in its result";
     return propose_matrices(problem, proposal, false);
 }
 
 const Solver im2col_solver = {"im2col", PRIM_CONV, .variants = 1, .propose = propose_im2col, .on_request = true};
-const Solver col2im_solver = {"col2im", PRIM_CONV, .variants = 1, .propose = propose_col2im};
+const Solver narrow_solver = {"narrow", PRIM_CONV, .variants = 1, .propose = propose_narrow};

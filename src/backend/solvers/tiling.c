@@ -5,9 +5,10 @@ static int64_t taps_of(WinogradAxis axis, bool outputs_are_taps) {
 }
 
 bool fits_form(const Taps *taps, const WinogradAxis *form, bool outputs_are_taps) {
-    enum { MOST_TAPS = 64, WIDEST_STRIDE = 4 };
+    enum { MOST_TAPS = 256, WIDEST_STRIDE = 4 };
+    int64_t room = MOST_TAPS; /* the transforms magnify the rounding errors of a long sum */
     for (int axis = DEPTH; axis <= WIDTH; axis++) {
-        if (taps[axis].size > MOST_TAPS || max64(taps[axis].stride, taps[axis].dilation) > WIDEST_STRIDE) return false;
+        if (!(room /= taps[axis].size) || max64(taps[axis].stride, taps[axis].dilation) > WIDEST_STRIDE) return false;
         if (axis == DEPTH || form[axis - HEIGHT].points == 1) continue;
         int64_t in_a_row = ceil_div(taps[axis].size, taps[axis].stride),
                 wanted = taps_of(form[axis - HEIGHT], outputs_are_taps);
