@@ -63,6 +63,13 @@ typedef struct {
     Finish finish;
 } WindowRow;
 
+/* The pixels of one window, and the position that stands for each. */
+typedef struct {
+    const float **pixels;
+    int32_t *positions;
+    int64_t count;
+} Contenders;
+
 /* One of the two axes of a Winograd tile: `points` inputs give `outputs` outputs of points - outputs + 1 taps. */
 typedef struct {
     int points, outputs;
@@ -146,6 +153,8 @@ typedef struct {
     const int *tile_rows; /* the most rows in a GEMM's register tile, by its vectors */
 
     void (*gemm)(const Gemm *gemm);
+    /* For each channel, the position of the first maximum or NaN; -1 if there are no contenders. */
+    void (*winners)(const Contenders *contenders, int64_t channels, int64_t *out);
     void (*depthwise)(const WindowRow *row);
     void (*pool)(const WindowRow *row, Opcode op); /* OP_ADD or OP_MAX; no weights and no finish */
     const WinogradForm *winograd_forms;            /* ends with an empty one */

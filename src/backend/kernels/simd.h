@@ -149,6 +149,7 @@ void KERNEL(group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms)
 void KERNEL(winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point);
 void KERNEL(depthwise)(const WindowRow *row);
 void KERNEL(pool)(const WindowRow *row, Opcode op);
+void KERNEL(winners)(const Contenders *contenders, int64_t channels, int64_t *out);
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *registers);
 void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);

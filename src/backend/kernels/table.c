@@ -8,6 +8,7 @@ const Kernels KERNEL(kernels) = {
     .tile_rows = KERNEL(tile_rows),
     .gemm = KERNEL(gemm),
     .depthwise = KERNEL(depthwise),
+    .winners = KERNEL(winners),
     .pool = KERNEL(pool),
     .winograd_forms = KERNEL(winograd_forms),
     .gradient_forms = KERNEL(gradient_forms),

@@ -130,3 +130,22 @@ INLINE void pool_row(const WindowRow r, Opcode op) {
 }
 
 void KERNEL(pool)(const WindowRow *row, Opcode op) { op == OP_MAX ? pool_row(*row, OP_MAX) : pool_row(*row, OP_ADD); }
+
+typedef int64_t vi64 __attribute__((vector_size(2 * sizeof(vf32))));
+
+INLINE void find_winners(const Contenders *c, int64_t channel, int count, int64_t *out) {
+    vf32 best = c->count ? load_some(c->pixels[0] + channel, count) : splat(0);
+    vi32 winner = (vi32){0} + (c->count ? c->positions[0] : -1);
+    for (int64_t i = 1; i < c->count; i++) {
+        vf32 x = load_some(c->pixels[i] + channel, count);
+        vi32 wins = ~(x <= best) & ~is_nan(best);
+        best = blend(wins, x, best);
+        winner = (wins & c->positions[i]) | (~wins & winner);
+    }
+    vi64 wide = __builtin_convertvector(winner, vi64);
+    memcpy(out + channel, &wide, count * sizeof *out);
+}
+
+void KERNEL(winners)(const Contenders *contenders, int64_t channels, int64_t *out) {
+    EACH_VECTOR(at, count, channels, find_winners(contenders, at, count, out));
+}

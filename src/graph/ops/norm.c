@@ -56,6 +56,14 @@ static Moments moments(Graph *g, Value x, uint32_t axes) {
     return (Moments){centre, mean(g, square(g, sub(g, x, centre)), axes)};
 }
 
+/* The variance within each line of pixels plus that between the lines, which takes one pass over x instead of two. */
+static Moments image_moments(Graph *g, Value x, uint32_t axes) {
+    uint32_t line = axes ? 1U << (31 - __builtin_clz(axes)) : 0;
+    if (line == axes) return moments(g, x, axes);
+    Moments within = moments(g, x, line), between = moments(g, within.mean, axes ^ line);
+    return (Moments){between.mean, add(g, mean(g, within.variance, axes ^ line), between.variance)};
+}
+
 static float epsilon_of(const Call *call) { return (float)attr_float(call, "epsilon"); }
 
 static Value deviation(Graph *g, const Call *call, Value variance) {
@@ -74,17 +82,8 @@ static Value affine_input(const Call *call, int index) {
     return !find_spec(call->row, "use_affine") || attr_int(call, "use_affine") ? call->in[index] : NULL;
 }
 
-/* The gradient of y = gamma (x - mean) / deviation, where both moments depend on x. Sets those of gamma and beta, which
- * are sums over `others`. */
-static Value norm_backward(Graph *g, const Call *call, Moments m, Value gamma, uint32_t axes, uint32_t others) {
-    Value x = call->in[0], dy = call->in[1], scale = reciprocal(g, deviation(g, call, m.variance));
-    require_shape(g, dy, x->shape, "the gradient");
-    Value unit = mul(g, sub(g, x, m.mean), scale), dunit = mul_optional(g, dy, gamma);
-    Value sums[] = {reduce(g, FOLD_SUM, mul(g, dy, unit), others), reduce(g, FOLD_SUM, dy, others)};
-    for (int i = 0; i < 2; i++)
-        call->out[1 + i] = call->in[4] ? reshape(g, sums[i], call->in[4]->shape) : drop_axes(g, sums[i], others);
-    Value through_moments = add(g, mean(g, dunit, axes), mul(g, unit, mean(g, mul(g, dunit, unit), axes)));
-    return mul(g, sub(g, dunit, through_moments), scale);
+static Value parameter_gradient(Graph *g, const Call *call, Value sum, uint32_t summed) {
+    return call->in[4] ? reshape(g, sum, call->in[4]->shape) : drop_axes(g, sum, summed);
 }
 
 /* ---- Over the trailing axes ---- */
@@ -123,8 +122,15 @@ static Value layer_norm_backward(Graph *g, const Call *call) {
             "use_affine, which is the default, needs gamma and outputs for dgamma and dbeta");
     Shape kept = x->shape;
     for (int axis = first; axis < kept.rank; axis++) kept.dim[axis] = 1;
-    Moments m = {reshape(g, call->in[2], kept), reshape(g, call->in[3], kept)};
-    return norm_backward(g, call, m, trailing(g, call, 4), axis_range(first, kept.rank), axis_range(0, first));
+    Value dy = call->in[1], scale = reciprocal(g, deviation(g, call, reshape(g, call->in[3], kept)));
+    require_shape(g, dy, x->shape, "the gradient");
+    uint32_t axes = axis_range(first, kept.rank), others = axis_range(0, first);
+    Value unit = mul(g, sub(g, x, reshape(g, call->in[2], kept)), scale),
+          dunit = mul_optional(g, dy, trailing(g, call, 4));
+    call->out[1] = parameter_gradient(g, call, reduce(g, FOLD_SUM, mul(g, dy, unit), others), others);
+    call->out[2] = parameter_gradient(g, call, reduce(g, FOLD_SUM, dy, others), others);
+    Value through_moments = add(g, mean(g, dunit, axes), mul(g, unit, mean(g, mul(g, dunit, unit), axes)));
+    return mul(g, sub(g, dunit, through_moments), scale);
 }
 
 /* ---- By channel ---- */
@@ -175,7 +181,7 @@ static Value batch_norm(Graph *g, const Call *call) {
     if (is_training) {
         Moments old = m;
         double momentum = attr_float(call, "momentum");
-        m = moments(g, x, all_but_channels(g, call));
+        m = image_moments(g, x, all_but_channels(g, call));
         call->out[1] = flatten(g, add(g, times(g, old.mean, momentum), times(g, m.mean, 1 - momentum)));
         call->out[2] = flatten(g, add(g, times(g, old.variance, momentum), times(g, m.variance, 1 - momentum)));
         call->out[3] = flatten(g, m.mean);
@@ -186,9 +192,21 @@ static Value batch_norm(Graph *g, const Call *call) {
     return add(g, mul(g, x, scale), add_optional(g, negate(g, mul(g, m.mean, scale)), beta));
 }
 
+/* Gamma is the same for all that the moments span, so two sums serve all three gradients. No tensor of x's size is read
+ * twice but x and dy, so none has to be stored between the sums and the result. */
 static Value batch_norm_backward(Graph *g, const Call *call) {
-    Moments m = {channel_input(g, call, 2), channel_input(g, call, 3)};
-    return norm_backward(g, call, m, channel_affine(g, call, 4), all_but_channels(g, call), all_but_channels(g, call));
+    Value x = call->in[0], dy = call->in[1], centre = channel_input(g, call, 2);
+    require_shape(g, dy, x->shape, "the gradient");
+    uint32_t axes = all_but_channels(g, call);
+    Value scale = reciprocal(g, deviation(g, call, channel_input(g, call, 3)));
+    Value dbeta = reduce(g, FOLD_SUM, dy, axes),
+          dgamma = mul(g, reduce(g, FOLD_SUM, mul(g, dy, sub(g, x, centre)), axes), scale);
+    call->out[1] = parameter_gradient(g, call, dgamma, axes);
+    call->out[2] = parameter_gradient(g, call, dbeta, axes);
+    double share = (double)volume(&dbeta->shape) / (double)volume(&x->shape);
+    Value slope = times(g, mul(g, dgamma, scale), -share), offset = times(g, dbeta, -share);
+    Value through_moments = add(g, mul(g, sub(g, x, centre), slope), offset);
+    return mul(g, add(g, dy, through_moments), mul_optional(g, scale, channel_affine(g, call, 4)));
 }
 
 /* As [N][C][rest], the channels are the one spatial axis of a pool. */

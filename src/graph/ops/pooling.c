@@ -44,6 +44,15 @@ static Value max_pool(Graph *g, const Call *call) {
     return from_channels_last(g, call, pool(g, FOLD_MAX, x, &geometry));
 }
 
+static bool may_have_empty_window(const Geometry *geometry, const Node *x) {
+    for (int i = 0; i < geometry->rank; i++) {
+        Taps taps = geometry->taps[i];
+        int64_t last_start = (geometry->extents[i] - 1) * taps.stride - taps.pad;
+        if (taps.dilation > 1 || taps.pad >= taps.size || last_start >= extent_of(x, i + 1)) return true;
+    }
+    return false;
+}
+
 static Value max_pool_backward(Graph *g, const Call *call) {
     Value x = to_channels_last(g, call, call->in[0]), dy = to_channels_last(g, call, call->in[1]);
     Geometry geometry = pool_geometry(g, call, x);
@@ -53,8 +62,8 @@ static Value max_pool_backward(Graph *g, const Call *call) {
     Value zeros = merge_axes(g, filled(g, x->dtype, x->shape, 0), 1, last);
     dy = merge_axes(g, dy, 1, last);
     require_shape(g, dy, winners->shape, "the flattened gradient");
-    Value dx = scatter(g, FOLD_SUM, zeros, winners, keep_if(g, above(g, winners, -1), dy, 0), 1);
-    return from_channels_last(g, call, reshape(g, dx, x->shape));
+    if (may_have_empty_window(&geometry, x)) dy = keep_if(g, above(g, winners, -1), dy, 0);
+    return from_channels_last(g, call, reshape(g, scatter(g, FOLD_SUM, zeros, winners, dy, 1), x->shape));
 }
 
 static Shape unpooled_shape(Graph *g, const Call *call) {
