@@ -1,7 +1,7 @@
 """Applies the rules to the nodes of an FX graph, for one set of shapes."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,16 +30,17 @@ def is_view(node: Node) -> bool:
 
 
 class Sizes:
-    """What PyTorch's symbols stand for. Until one is bound, it has the value that it was traced with."""
+    """What PyTorch's symbols stand for. Without bindings, they have the values that they were traced with."""
 
-    def __init__(self, bindings: Iterable[tuple[Any, Any]] = ()) -> None:
+    def __init__(self, bindings: Sequence[tuple[Any, Any]] = ()) -> None:
+        self._is_bound = bool(bindings)
         self._values = {symbol.node.expr: value for symbol, value in bindings if isinstance(symbol, torch.SymInt)}
 
     def __call__(self, number: Any) -> Any:
         if not isinstance(number, SYMBOLIC):
             return number
         require(number.node.hint is not None, "a size or number depends on the data")
-        if not self._values:
+        if not self._is_bound:
             return number.node.hint
         value = number.node.expr.xreplace(self._values)
         require(not getattr(value, "free_symbols", ()), "a size is not known")
@@ -54,7 +55,9 @@ class Sizes:
         require(example.dtype in TYPES, f"there are no fast kernels for {example.dtype}")
         shape = self.of(example.shape)
         require(all(shape) and len(shape) <= MAX_RANK, f"a tensor is empty, or has over {MAX_RANK} axes")
-        return Value(example.dtype, name, shape)
+        value = Value(example.dtype, name, shape)
+        value.strides, value.offset = self.of(example.stride()), self(example.storage_offset())
+        return value
 
     def operand(self, node: Node) -> Any:
         return self(traced(node)) if isinstance(traced(node), SYMBOLIC) else self.tensor(node.name, traced(node))

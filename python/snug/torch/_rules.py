@@ -124,6 +124,7 @@ RULES |= {
     aten.sub: pointwise(lambda a, b, alpha: a - b * alpha, 2),
     aten.mul: pointwise("Mul", 2),
     aten.div: pointwise(divide, 2),
+    aten.fmod: pointwise(lambda a, b: onnx("Mod", a, b, fmod=1), 2),
     aten.maximum: pointwise("Max", 2),
     aten.minimum: pointwise("Min", 2),
     aten.clamp: pointwise(clamp, 3),
@@ -224,6 +225,31 @@ def permute(y: Value, x: Value, order: list[int]) -> Value:
     return onnx("Transpose", x, perm=[axis % len(order) for axis in order]) if order else x
 
 
+def undoing(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def storage_order(x: Value) -> list[int]:
+    order, step = sorted(range(len(x.shape)), key=lambda axis: -x.strides[axis]), 1
+    for axis in reversed(order):
+        require(x.shape[axis] == 1 or x.strides[axis] == step, "a tensor has gaps or overlaps")
+        step *= x.shape[axis]
+    return order
+
+
+@rule(aten.as_strided.default)
+def as_strided(y: Value, x: Value, *_: Any) -> Value:
+    require((math.prod(y.shape), y.offset) == (math.prod(x.shape), x.offset), "it views part of a tensor")
+    order = storage_order(y)
+    return permute(y, reshape(permute(y, x, storage_order(x)), [y.shape[axis] for axis in order]), undoing(order))
+
+
+@rule(aten.as_strided_scatter.default)
+def replace_strided(y: Value, x: Value, new: Value, shape: list[int], strides: list[int], offset: int | None) -> Value:
+    new.strides, new.offset = strides, x.offset if offset is None else offset
+    return as_strided(x, new)
+
+
 @rule(aten.split_with_sizes)
 def split(y: Value, x: Value, sizes: list[int], axis: int) -> list[Value]:
     return [part(x, axis, start, end) for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
@@ -259,7 +285,9 @@ rule(aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze)(lambda 
 rule(aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy, aten._to_copy, prims.convert_element_type)(
     lambda y, x, *_: x
 )
-rule(aten.empty, aten.empty_strided, aten.empty_permuted)(lambda y, *_: filled(0, y.shape, y.dtype))
+rule(aten.empty, aten.empty_strided, aten.empty_permuted, aten.new_empty_strided)(
+    lambda y, *_: filled(0, y.shape, y.dtype)
+)
 rule(aten.full, aten.full_like)(lambda y, like, number, *_: filled(number, y.shape, y.dtype))
 RULES |= {
     aten.t: exchange,
@@ -306,10 +334,6 @@ class Indexing:
         self.picked_order = [*range(before, before + rank), *range(before), *range(before + rank, rank + len(others))]
         self.picked_shape = [x.shape[axis] for axis in others]
         self.picked_shape[before:before] = shape
-
-
-def undoing(order: list[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)

@@ -1,5 +1,7 @@
 """Divides the joint graph into forward and backward: chooses what is saved, and what is computed again."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +18,7 @@ from ._schedule import Schedule, Task
 from ._split import is_product, size_of
 
 # The parts of a limit to spend on saved tensors, tried in turn until the programs fit in the rest.
-SHARES = 0.9, 0.75, 0.6, 0.45, 0.3, 0.15
+SHARES = 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2
 FLOPS_PER_BYTE = 20  # that take the same time
 REDUCTION = 8  # a result this much smaller than its operand is always worth saving
 
@@ -34,8 +36,8 @@ def tidy(joint: GraphModule) -> None:
 
 def seconds_of(node: Node, sizes: Sizes) -> float:
     """A rough cost, in the time that it takes to move a byte."""
-    if is_view(node) or is_item(node):
-        return 0
+    if is_view(node):
+        return 1
     moved = sum(size_of(x, sizes) for x in [node, *node.all_input_nodes])
     if not is_product(node):
         return moved
@@ -46,17 +48,22 @@ def seconds_of(node: Node, sizes: Sizes) -> float:
 
 
 class Choice:
-    """Starts from what eager mode saves, and gives up first what is quickest to compute again for its size."""
+    """Starts from the tensors that eager mode saves, and gives them up one by one.
 
-    def __init__(self, forward: list[Node], changing: set[Node]) -> None:
-        sizes, inside = Sizes(), set(forward)
-        self._forward = forward
+    Time counts the nodes of the backward pass. A saved tensor is live from the start to its last use. One that is
+    computed again is live only from its first, which may be in computing another.
+    """
+
+    def __init__(self, forward: list[Node], backward: list[Node], changing: set[Node]) -> None:
+        sizes = Sizes()
+        self._forward, self._duration = forward, len(backward)
         self._size = {node: size_of(node, sizes) for node in forward}
         self._repeatable = {node for node in forward if can_lower(node) and changing.isdisjoint(node.all_input_nodes)}
         self._seconds = {node: seconds_of(node, sizes) for node in self._repeatable}
-        wanted = {self._base(node) for node in forward if any(user not in inside for user in node.users)}
-        self._saved = dict.fromkeys(node for node in forward if node in wanted)
-        self._kept = set(self._saved) | {node for node in forward if self._is_reduction(node)}
+        uses = [(self._base(x), at) for at, node in enumerate(backward) for x in node.all_input_nodes]
+        self._last_use = {x: at for x, at in uses if self._size.get(x)}
+        self._first_use = {x: at for x, at in reversed(uses) if x in self._last_use}
+        self._kept = set(self._last_use) | {node for node in forward if self._is_reduction(node)}
 
     def _base(self, node: Node) -> Node:
         while node in self._repeatable and is_view(node):
@@ -68,26 +75,45 @@ class Choice:
         largest = max((self._size.get(x, 0) for x in op.all_input_nodes), default=0)
         return 0 < self._size[node] * REDUCTION <= largest and not is_view(node)
 
-    def _price(self, node: Node) -> float:
-        """Counts all that lies between the node and the tensors that are kept."""
+    def _repeated_for(self, node: Node) -> set[Node]:
+        """All that lies between the node and the tensors that are kept."""
         repeated, pending = {node}, [node]
         while pending:
             missing = (set(pending.pop().all_input_nodes) & self._repeatable) - self._kept - repeated
             repeated |= missing
             pending += missing
-        return sum(self._seconds[x] for x in repeated) / self._size[node]
+        return repeated
 
-    def saved_bytes(self) -> int:
-        return sum(self._size[node] for node in self._saved)
+    def _worth(self, node: Node) -> float:
+        """The bytes times time that giving it up would free, per second that it would cost."""
+        repeated, first = self._repeated_for(node), self._first_use[node]
+        hastened = sum(self._size[x] * max(self._first_use.get(x, 0) - first, 0) for x in repeated)
+        return (self._size[node] * first - hastened) / math.fsum(self._seconds[x] for x in repeated)
 
-    def shrink(self, size: float) -> None:
-        while self.saved_bytes() > size:
-            candidates = [node for node in self._saved if node in self._repeatable and self._size[node]]
-            if not candidates:
-                return
-            cheapest = min(candidates, key=self._price)
-            del self._saved[cheapest]
-            self._kept.remove(cheapest)
+    def _give_up(self, node: Node) -> None:
+        for x in self._repeated_for(node) & self._first_use.keys():
+            self._first_use[x] = min(self._first_use[x], self._first_use[node])
+        self._kept.remove(node)
+
+    def _peak(self) -> tuple[int, int]:
+        """Its bytes and its time."""
+        changes = [0] * (self._duration + 1)
+        for node, last in self._last_use.items():
+            changes[0 if node in self._kept else self._first_use[node]] += self._size[node]
+            changes[last + 1] -= self._size[node]
+        live = list(itertools.accumulate(changes))
+        return max(live), live.index(max(live))
+
+    def shrink(self, size: float) -> bool:
+        """Whether it gave up anything."""
+        count = len(self._kept)
+        while (peak := self._peak())[0] > size:
+            idle = [x for x, first in self._first_use.items() if first > peak[1] and x in self._kept]
+            worths = {x: self._worth(x) for x in idle if x in self._repeatable}
+            if max(worths.values(), default=0) <= 0:
+                break
+            self._give_up(max(worths, key=worths.__getitem__))
+        return len(self._kept) < count
 
     def mark(self) -> None:
         for node in self._forward:
@@ -113,10 +139,10 @@ def choices(joint: GraphModule, limit: int) -> Iterator[None]:
     calls = [node for node in joint.graph.nodes if node.op == "call_function"]
     if any(node.is_impure(impure_random=False) for node in calls):
         return
-    choice = Choice([node for node in calls if node.meta.get("partitioner_tag") == "is_forward"], mutated(joint))
+    end = max(at + 1 for at, node in enumerate(calls) if not at or node.meta.get("partitioner_tag") == "is_forward")
+    choice = Choice(calls[:end], calls[end:], mutated(joint))
     for share in SHARES:
-        if choice.saved_bytes() > share * limit:
-            choice.shrink(share * limit)
+        if choice.shrink(share * limit):
             choice.mark()
             yield
 

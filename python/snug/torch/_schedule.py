@@ -17,7 +17,7 @@ from ._memory import Recycler
 from ._segment import Segment, Strides, Values
 from ._split import Split, size_of
 
-PORTIONS = 6  # of a memory limit
+PORTIONS = 12  # of a memory limit
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Schedule:
         self.steps: list[Callable[[Values], None]] = []
         self.segments: list[Segment] = []
         self.peak_bytes = 0
-        live = dict.fromkeys(self._inputs)
+        live = dict.fromkeys(x for x in self._inputs if x not in split.numbers)
         for at, (is_program, nodes) in enumerate(stages):
             results = [node for node in nodes if last_read.get(node, at) > at]
             live |= dict.fromkeys(results)

@@ -28,11 +28,7 @@ def size_of(node: Node, sizes: Sizes) -> int:
 
 
 class Split:
-    """Even stages are PyTorch's, and odd ones are programs. Views have no stage: whoever reads one makes it, for free.
-
-    With `portion`, a program also ends once it has touched that many bytes of `counted` tensors, so that those are
-    allocated late and freed early.
-    """
+    """Even stages are PyTorch's, and odd ones are programs. Views have no stage: whoever reads one makes it, for free."""
 
     def __init__(self, graph: Graph, sizes: Sizes, vetoes: Mapping[str, str]) -> None:
         self.nodes = [node for node in graph.nodes if node.op != "output"]
@@ -46,10 +42,10 @@ class Split:
                 self.refusals[node] = str(refusal)
 
     def _classify(self, node: Node, sizes: Sizes, vetoes: Mapping[str, str]) -> None:
-        if node.op != "call_function":
-            return
         if isinstance(traced(node), SYMBOLIC):
             self.numbers[node] = sizes(traced(node))
+        elif node.op != "call_function":
+            return
         elif node.name in vetoes:
             raise Refusal(vetoes[node.name])
         elif not is_item(node):
@@ -75,13 +71,19 @@ class Split:
         return operands, views[::-1]
 
     def stages(self, weights: Mapping[Node, int], portion: float) -> list[tuple[bool, list[Node]]]:
-        """Each with whether it is a program. Nodes go as early as they can, but effects keep their order."""
+        """Each with whether it is a program. Nodes go as early as they can, but effects keep their order.
+
+        A program that has touched over `portion` of the weighed tensors ends before its next product, so that those
+        are allocated late and freed early.
+        """
         stage_of: dict[Node, int] = {}
         floor = last = last_random = 0
         touched: dict[Node, int] = {}
         for node in self.nodes:
             if node.op != "call_function" or node in self.numbers or self.is_free(node):
                 continue
+            if is_product(node) and sum(touched.values()) > portion:
+                floor, touched = last + 1, {}
             operands = self.sources(node)[0]
             has_effect = node.is_impure(impure_random=False)
             stage = max([floor, *[stage_of.get(x, 0) for x in operands]])
@@ -92,8 +94,6 @@ class Split:
             last_random = stage if is_random(node.target) else last_random
             floor = stage if has_effect else floor
             touched |= {x: weights.get(x, 0) for x in [node, *operands]}
-            if is_product(node) and sum(touched.values()) > portion:
-                floor, touched = last + 1, {}
         members = defaultdict(list)
         for node, stage in stage_of.items():
             members[stage].append(node)

@@ -46,10 +46,13 @@ def require(condition: object, otherwise: str) -> None:
 
 
 class Value:
-    """A constant, a result of a call, or a tensor of PyTorch's graph. Only the last kind has a shape."""
+    """A constant, a result of a call, or a tensor of PyTorch's graph. Only the last kind has a shape, and the strides
+    and offset that it would have in eager mode."""
 
     def __init__(self, dtype: torch.dtype, name: str = "", shape: Sequence[int] = ()) -> None:
         self.dtype, self.name, self.shape = dtype, name or f"%{next(_numbers)}", list(shape)
+        self.strides: list[int] = []
+        self.offset = 0
         self.call: Call | None = None
         self.data: Array | None = None
 
