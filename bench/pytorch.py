@@ -14,10 +14,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import snug.torch
 import torch
 from torch_networks import NAMES, network
-
-import snug.torch
 
 
 def seconds(step: Callable[[], None]) -> float:

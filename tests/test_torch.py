@@ -10,6 +10,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("bench", "examples")]
+import snug.torch  # noqa: E402
 import train_digits  # noqa: E402
 import train_distributed  # noqa: E402
 from pytorch import peak_bytes  # noqa: E402
@@ -17,8 +18,6 @@ from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch_checks import assert_like_eager, assert_same, compiled, left_to_pytorch, step  # noqa: E402
 from torch_networks import NAMES, network  # noqa: E402
-
-import snug.torch  # noqa: E402
 
 # In place of the entry point, which only an installed package has.
 if "snug" not in torch.compiler.list_backends():
@@ -47,7 +46,7 @@ def flat(tensors):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_network_trains_wholly_in_snug(name):
-    """Where rounding flips a ReLU, as it also does in eager mode, gradients jump. So the best of some batches counts."""
+    """Gradients jump where rounding flips a ReLU, in eager mode too. So the best of some batches counts."""
     model, x = network(name, 2, 16 if name == "unet" else 64)
     twin, exact, run = copy.deepcopy(model), copy.deepcopy(model).double(), compiled(model, strict=True)
     errors = []

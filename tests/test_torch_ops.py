@@ -46,7 +46,7 @@ CASES = {
     "scalars": (lambda x: (1 - x, torch.add(x, 2, alpha=3), 3 / x, x.clamp(min=0.1), x.clamp(-1, 0.5)), MATRIX),
     "comparisons": (each(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge), MATRIX, (6,)),
     "logic": (lambda x: ((x > 0) & ~(x > 1) | (x < -1) ^ (x < 0), x.log().isnan(), (x > 1).any(1)), MATRIX),
-    "promotion": (lambda x: (ROWS / 2, ROWS > 0.5, ROWS * x[0, :4], (x > 0).sum(), (x * 3).int() + 1, ROWS & 1), MATRIX),
+    "types": (lambda x: (ROWS / 2, ROWS > 0.5, ROWS * x[0, :4], (x > 0).sum(), (x * 3).int() + 1, ROWS & 1), MATRIX),
     "masks": (lambda x: (x.masked_fill(x > 0, 2), torch.where(x > 1, x, 0), x.tril(), x.triu(1)), MATRIX),
     "reductions": (lambda x: (x.sum(), x.sum((0, -1)), x.mean(1, True), x.amax(2), x.amin(), x.max()), IMAGE),
     "statistics": (lambda x: (x.var(1), x.std((0, 2, 3)), x.argmax(), x.argmax(1), x.cumsum(2), x.norm(dim=1)), IMAGE),

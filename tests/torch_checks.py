@@ -2,10 +2,9 @@
 
 import copy
 
+import snug.torch
 import torch
 from torch.utils._pytree import tree_leaves
-
-import snug.torch
 
 
 def compiled(function, dynamic=None, **options):

@@ -28,7 +28,7 @@ def size_of(node: Node, sizes: Sizes) -> int:
 
 
 class Split:
-    """Even stages are PyTorch's, and odd ones are programs. Views have no stage: whoever reads one makes it, for free."""
+    """Even stages are PyTorch's, and odd ones are programs. A view has no stage: whoever reads it makes it."""
 
     def __init__(self, graph: Graph, sizes: Sizes, vetoes: Mapping[str, str]) -> None:
         self.nodes = [node for node in graph.nodes if node.op != "output"]
