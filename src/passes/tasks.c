@@ -90,17 +90,19 @@ static void add_band(Writer *w, const Band *band) {
     }
 }
 
-/* A lane runs one task at a time, so all the steps of a stage share its scratch. */
+/* A lane runs one task at a time, so all the steps of a stage share its scratch. The gap keeps one core's prefetcher
+ * out of the lines that the next is writing. */
 static void share_out_scratch(Writer *w) {
+    enum { WIDEST_GAP = 16 << 10 };
+    int64_t pitch = w->scratch_bytes + min64(round_down(w->scratch_bytes / 8, SNUG_ALIGNMENT), WIDEST_GAP);
     int lanes = 0;
     for (const Phase *phase = w->stage.phases; phase < w->stage.phases + w->stage.n_phases; phase++) {
         lanes = (int)max64(lanes, phase->n_lanes);
         for (int lane = 0; lane < phase->n_lanes; lane++)
             for (int i = 0; i < phase->lanes[lane].n_tasks; i++)
-                if (!phase->lanes[lane].tasks[i].slides)
-                    phase->lanes[lane].tasks[i].fill.scratch.offset = lane * w->scratch_bytes;
+                if (!phase->lanes[lane].tasks[i].slides) phase->lanes[lane].tasks[i].fill.scratch.offset = lane * pitch;
     }
-    w->draft->plan->buffers[w->scratch].size = lanes * w->scratch_bytes;
+    w->draft->plan->buffers[w->scratch].size = (lanes - 1) * pitch + w->scratch_bytes;
 }
 
 Stage make_stage(Draft *draft, const Course *course, int index) {

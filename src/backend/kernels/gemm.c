@@ -1,8 +1,7 @@
 /* The one microkernel behind matmul, implicit GEMM and Winograd. */
-#include "backend/kernels/simd.h"
+#include "backend/kernels/tiles.h"
 
-/* A tile's sums, a row of b and one element of a fit the registers; more than 8 row pointers would not. */
-enum { MAX_ROWS = 8, CACHE_LINE = 64 };
+/* A tile's sums, a row of b and one element of a fit the registers. */
 #define TILE_ROWS(vectors) ((REGISTERS - 1) / (vectors)-1 < MAX_ROWS ? (REGISTERS - 1) / (vectors)-1 : MAX_ROWS)
 
 const int KERNEL(tile_rows)[PANEL_VECTORS + 1] = {
@@ -14,20 +13,6 @@ const int KERNEL(tile_rows)[PANEL_VECTORS + 1] = {
     TILE_ROWS(4),
 #endif
 };
-
-/* Walks through the upcoming memory, a little with each step of the depth. */
-typedef struct {
-    uintptr_t at, step;
-} Prefetcher;
-
-INLINE void prefetch_tile(const float *row, int64_t stride, int rows, int vectors, bool for_writing) {
-    UNROLL for (int i = 0; i < rows; i++) {
-        UNROLL for (int j = 0; j < vectors * LANES; j += CACHE_LINE / sizeof *row) for_writing
-            ? __builtin_prefetch(row + j, 1)
-            : __builtin_prefetch(row + j);
-        ADVANCE(row, stride);
-    }
-}
 
 INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetcher *prefetcher) {
     vf32 sums[MAX_ROWS * PANEL_VECTORS];
@@ -42,7 +27,7 @@ INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetch
     prefetch_tile(c, g->c_row, rows, vectors, true);
     if (addend && addend != c) prefetch_tile(addend, f->addend_stride, rows, vectors, false);
     const float *b = g->b;
-    uintptr_t upcoming = prefetcher->at;
+    Prefetcher ahead = *prefetcher;
     for (int64_t tap = 0; tap < g->taps; tap++) {
         const float *a[MAX_ROWS], *next = g->rows ? NULL : g->a + tap * g->a_tap + row * g->a_row;
         UNROLL for (int i = 0; i < rows; i++) {
@@ -56,8 +41,7 @@ INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetch
             vf32 w[PANEL_VECTORS];
             UNROLL for (int j = 0; j < vectors; j++) w[j] = load(b + j * LANES);
             /* A narrow tile has no load to spare. */
-            if (vectors > 1) __builtin_prefetch((const void *)upcoming, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-            if (vectors > 1) upcoming += prefetcher->step;
+            if (vectors > 1) prefetch_next(&ahead);
             UNROLL for (int i = 0; i < rows; i++) {
                 vf32 x = splat(a[i][k]);
                 UNROLL for (int j = 0; j < vectors; j++) sums[i * vectors + j] =
@@ -65,7 +49,7 @@ INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetch
             }
         }
     }
-    prefetcher->at = upcoming;
+    *prefetcher = ahead;
     if (last == LANES)
         finish_tile(sums, rows, rows, vectors, LANES, f, NULL, addend, c, g->c_row);
     else
@@ -82,14 +66,6 @@ typedef void Tiles(const Gemm *g, int64_t row, int64_t tiles, Prefetcher *prefet
     }
 #define LIST_TILES(rows, vectors) [vectors][rows] = tiles_##rows##x##vectors,
 
-#define EACH_HEIGHT(X, vectors) \
-    X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors) X(7, vectors) X(8, vectors)
-#if PANEL_VECTORS > 2
-#define EACH_TILE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2) EACH_HEIGHT(X, 3) EACH_HEIGHT(X, 4)
-#else
-#define EACH_TILE(X) EACH_HEIGHT(X, 1) EACH_HEIGHT(X, 2)
-#endif
-
 EACH_TILE(DEFINE_TILES)
 static Tiles *const tiles_of[PANEL_VECTORS + 1][MAX_ROWS + 1] = {EACH_TILE(LIST_TILES)};
 
@@ -97,11 +73,7 @@ static Tiles *const tiles_of[PANEL_VECTORS + 1][MAX_ROWS + 1] = {EACH_TILE(LIST_
 void KERNEL(gemm)(const Gemm *gemm) {
     int vectors = (int)ceil_div(gemm->n, LANES);
     int64_t tiles = ceil_div(gemm->m, KERNEL(tile_rows)[vectors]), rows = gemm->m / tiles, taller = gemm->m % tiles;
-    Prefetcher prefetcher = {(uintptr_t)gemm->b, 0};
-    if (gemm->upcoming_bytes) {
-        int64_t steps = max64(tiles * gemm->taps * gemm->depth, 1);
-        prefetcher = (Prefetcher){(uintptr_t)gemm->upcoming, min64(ceil_div(gemm->upcoming_bytes, steps), CACHE_LINE)};
-    }
+    Prefetcher prefetcher = start_prefetching(gemm, tiles * gemm->taps * gemm->depth);
     if (taller) tiles_of[vectors][rows + 1](gemm, 0, taller, &prefetcher);
     tiles_of[vectors][rows](gemm, taller * (rows + 1), tiles - taller, &prefetcher);
 }

@@ -5,6 +5,7 @@ kernel_sources = files(
   'gemm.c',
   'groups.c',
   'map.c',
+  'pairs.c',
   'rows.c',
   'table.c',
   'window.c',

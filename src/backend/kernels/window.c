@@ -1,5 +1,5 @@
 /* Windows that treat each channel alone: depthwise convolution and pooling. */
-#include "backend/kernels/simd.h"
+#include "backend/kernels/tiles.h"
 
 /* Networks halve 224 pixels down to 7. */
 enum { PIXELS = 7, MAX_TAPS = 7 };
@@ -25,6 +25,8 @@ INLINE void convolve_square(const Stretch *s, int64_t channel, int count, int si
     const WindowRow *r = s->row;
     const float *weights = r->weights + channel / LANES * r->weight_stride;
     int64_t in_stride = r->in_stride, start = s->first * in_stride + channel;
+    UNROLL for (int line = 0; line < lines; line++) if (s->pixels == PIXELS) prefetch_tile(
+        r->out + line * r->out_line_stride + s->pixel * r->out_stride + channel, r->out_stride, PIXELS, 1, true);
     vf32 sums[DEPTHWISE_LINES][PIXELS], w[DEPTHWISE_LINES][MAX_TAPS];
     UNROLL for (int i = 0; i < lines * PIXELS; i++) sums[i / PIXELS][i % PIXELS] = splat(0);
     UNROLL for (int y = 0; y < (lines - 1) * stride + size; y++) {

@@ -1,4 +1,5 @@
-/* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied. */
+/* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied,
+ * except that variant 1 prepares rows for the paired GEMM. */
 #include "backend/solvers/geometry.h"
 
 typedef struct {
@@ -9,12 +10,16 @@ typedef struct {
 
 typedef struct {
     const float **rows;
+    PairedRow *paired;
     void *registers;
 } Scratch;
 
 static Scratch scratch_for(const ImplicitGemm *s, const Box *box, Workspace *workspace) {
-    const float **rows = TAKE(workspace, const float *, s->geometry.panels.taps *min64(s->block_rows, rows_of(box)));
-    return (Scratch){rows, take_registers(&s->epilogue, workspace)};
+    const Panels *p = &s->geometry.panels;
+    int64_t count = min64(s->block_rows, rows_of(box));
+    const float **rows = TAKE(workspace, const float *, (p->taps * count));
+    PairedRow *paired = p->pairing_gain ? TAKE(workspace, PairedRow, count) : NULL;
+    return (Scratch){rows, paired, take_registers(&s->epilogue, workspace)};
 }
 
 static Cost cost(const Node *node, const Box *box) {
@@ -37,7 +42,7 @@ static void fill_class(const Job *job, const PixelClass *class) {
     do {
         point_block(&windows, job->in, s->geometry.zeros, &blocks.block, scratch.rows);
         LeftOperand left = {NULL, scratch.rows, rows_of(&blocks.block), class->first_tap, class->n_taps};
-        multiply_block(job, &blocks.block, &s->geometry.panels, &s->epilogue, &left, NULL);
+        multiply_block(job, &blocks.block, &s->geometry.panels, &s->epilogue, &left, scratch.paired);
         run_tail(&s->epilogue, job, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
 }
@@ -53,7 +58,10 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     const char *why_not = find_geometry(problem, &s->geometry);
     if (why_not) return why_not;
     Panels *panels = &s->geometry.panels;
-    offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
+    if (!problem->variant)
+        offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
+    else if ((why_not = offer_pairs(problem, panels, proposal)))
+        return why_not;
     s->block_rows = clamp64(MAX_POINTERS / panels->taps, FEWEST_ROWS, block_rows(panels));
     set_offer(proposal, row_grain(problem->node, panel_grain(panels)), cost, run, s);
     proposal->dense_inputs = 1;
@@ -62,4 +70,4 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     return why_not;
 }
 
-const Solver implicit_gemm_solver = {"implicit_gemm", PRIM_CONV, .variants = 1, .propose = propose};
+const Solver implicit_gemm_solver = {"implicit_gemm", PRIM_CONV, .variants = 2, .propose = propose};
