@@ -2,8 +2,8 @@
 
     python bench/pytorch.py resnet18 --batch 16 --memory-limit 170MiB
 
-The peak is of all that PyTorch's allocator hands out in a step, which includes snug's arenas, less the gradients that
-exist by then. Tracing is the part of the first step that is spent in Dynamo and AOT autograd, which every backend pays.
+The peak is of all that PyTorch's allocator hands out in a step, which includes gradients and snug's arenas.
+Tracing is the part of the first step that is spent in Dynamo and AOT autograd, which every backend pays.
 """
 
 import argparse
