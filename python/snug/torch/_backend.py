@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from .._library import Error, UnsupportedError
-from .._program import PLAN_BYTES, Size, _bytes_in, _limit
+from .._program import Size, _bytes_in, _limit
 from ._decompositions import decompositions
 from ._lowering import Sizes, traced
 from ._report import Report, report_on
@@ -22,6 +22,9 @@ from ._saving import partition
 from ._schedule import Schedule, Task
 
 log = logging.getLogger("snug")
+
+# What a cached schedule is taken to hold besides packed weights: chiefly its plans.
+SCHEDULE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Settings:
     cache_limit: Size = "1GiB"
 
 
+def layout_of(x: Any) -> Any:
+    return (x.shape, x.stride()) if isinstance(x, torch.Tensor) else x if isinstance(x, int) else None
+
+
 class Function:
     """Runs one graph, and compiles it for each new set of shapes, strides and threads."""
 
@@ -43,12 +50,14 @@ class Function:
         self._task, self._settings = task, settings
         self._cache: dict[Any, Schedule] = {}  # the least recently used first
         self._key: Any = None
+        inputs = task.module.graph.find_nodes(op="placeholder")
+        self._varying = [i for i in range(len(inputs)) if i not in task.weights]  # Dynamo guards the others' layouts
         self._lock = threading.Lock()
         self.report: Report | None = None
         _functions[self] = None
 
     def __call__(self, arguments: list[Any]) -> Any:
-        layouts = [(x.shape, x.stride()) if isinstance(x, torch.Tensor) else type(x) is int and x for x in arguments]
+        layouts = [layout_of(arguments[i]) for i in self._varying]
         key = torch.get_num_threads(), layouts
         with self._lock:
             if key != self._key:
@@ -77,7 +86,7 @@ class Function:
 
     def _cached_bytes(self) -> int:
         segments = [segment for schedule in self._cache.values() for segment in schedule.segments]
-        return sum(segment.compiled.persistent_bytes for segment in segments) + 16 * PLAN_BYTES * len(self._cache)
+        return sum(segment.compiled.persistent_bytes for segment in segments) + SCHEDULE_BYTES * len(self._cache)
 
     def _compile(self, arguments: list[Any]) -> Schedule:
         given = dict(zip(self._task.module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -103,12 +112,12 @@ class Compilation:
         self._n_visible: int | None = None
 
     def _task(self, direction: str, module: GraphModule) -> Task:
-        frozen: set[int] = set()
-        if direction == "inference" and self._settings.freeze:
-            facts: Any = TracingContext.get().fw_metadata
-            frozen = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
-        n_visible = self._n_visible if direction == "forward" else None
-        return Task(module, direction, self._settings.exact, self._limit, n_visible, frozen)
+        task = Task(module, direction, self._settings.exact, self._limit)
+        if direction != "inference":
+            return replace(task, n_visible=self._n_visible if direction == "forward" else None)
+        facts: Any = TracingContext.get().fw_metadata
+        weights = set(facts.static_input_indices) - set(facts.mutated_inp_runtime_indices)
+        return replace(task, weights=weights, freeze=self._settings.freeze)
 
     def compiler(self, direction: str) -> Callable[..., Function]:
         return lambda module, example_inputs: Function(self._task(direction, module), self._settings)

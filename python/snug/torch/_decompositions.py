@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from ._layer_rules import find_rule
 from ._rules import aten
 
-Tensor = torch.Tensor
 BEYOND_CORE = [
     aten.native_group_norm,
     aten.native_batch_norm_backward,

@@ -58,7 +58,7 @@ def convolution(y: Value, x: Value, w: Value, bias: Value | None, *geometry: Any
 @layer(aten.convolution_backward.default)
 def convolution_backward(y: Value, dy: Value, x: Value, w: Value, bias_shape: Any, *rest: Any) -> list[Value]:
     kind, attributes = convolution_of(x, rest[:-1])
-    input_shape = {"dst_shape": x.shape} if kind == "Convolution" else {}
+    input_shape: dict[str, Any] = {"dst_shape": x.shape} if kind == "Convolution" else {}
     return [
         onednn(f"{kind}BackwardData", dy, w, **attributes, **input_shape),
         onednn(f"{kind}BackwardWeights", x, dy, weights_shape=w.shape, **attributes),

@@ -64,7 +64,7 @@ class Sizes:
 
 
 def all_arguments(node: Node) -> list[Any]:
-    rest = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
+    rest = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *[node.kwargs.get(argument.name, argument.default_value) for argument in rest]]
 
 

@@ -22,7 +22,7 @@ def allocate(size: int) -> torch.UntypedStorage:
 
 
 def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, shape: list[int], strides: list[int]) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)  # type: ignore[call-overload]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
 class Recycler:

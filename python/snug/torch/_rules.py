@@ -108,7 +108,7 @@ def divide(a: Value, b: Value, rounding: str | None = None) -> Value:
 def power(y: Value, x: Any, exponent: Any) -> Value:
     x = typed(x, torch.float32)
     if exponent in (1, 2, 3):
-        return math.prod([x] * int(exponent - 1), start=x)  # type: ignore[call-overload]
+        return math.prod([x] * int(exponent - 1), start=x)
     return onnx("Sqrt", x) if exponent == 0.5 else onnx("Pow", x, typed(exponent, torch.float32))
 
 
@@ -310,7 +310,7 @@ def positive(indices: Value) -> Value:
     return where(indices < 0, torch.iinfo(indices.dtype).max, indices, indices.dtype)
 
 
-def scatter(y: Value, x: Value, axis: int, indices: Value, new: Any, how: str) -> Value:
+def scatter(y: Value, x: Value, axis: int, indices: Value, new: Any, how: str = "none") -> Value:
     rank = len(indices.shape)
     new = (
         onnx("Slice", new, [0] * rank, indices.shape) if isinstance(new, Value) else filled(new, indices.shape, y.dtype)
@@ -351,7 +351,7 @@ def index_put(y: Value, x: Value, indices: list[Value | None], new: Value, adds:
     return permute(y, x, undoing(at.order))
 
 
-rule(aten.scatter.src, aten.scatter.value)(lambda *arguments: scatter(*arguments, "none"))  # type: ignore[call-arg]
+rule(aten.scatter.src, aten.scatter.value)(scatter)
 RULES |= {
     aten.scatter_add: lambda y, x, axis, indices, new: scatter(y, x, axis, indices, new, "add"),
     aten.embedding: lambda y, table, indices, *_: onnx("Gather", table, positive(indices)),

@@ -29,11 +29,12 @@ class Task:
     exact: bool
     memory_limit: int
     n_visible: int | None = None  # the outputs after these are saved for the backward pass, in any layout
-    frozen: Collection[int] = ()  # inputs
+    weights: Collection[int] = ()  # the inputs that are parameters or buffers, and that the graph does not change
+    freeze: bool = False
 
 
 def run_in_pytorch(node: Node, values: Values) -> None:
-    values[node] = node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))  # type: ignore
+    values[node] = node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
 
 
 def restride(node: Node, strides: Strides, values: Values) -> None:
@@ -54,8 +55,8 @@ class Schedule:
         self._task, self._sizes, self._plan_only = task, sizes, plan_only
         graph = task.module.graph
         self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
-        self._frozen = {self._inputs[i] for i in task.frozen}
-        self._weights = self._activation_sizes() if task.memory_limit else {}
+        self._frozen = {self._inputs[i] for i in task.weights if task.freeze}
+        self._counted = self._activation_sizes() if task.memory_limit else {}
         vetoes: dict[str, str] = {}
         while True:
             self.split, self.strides = Split(graph, sizes, vetoes), dict(given)
@@ -106,7 +107,7 @@ class Schedule:
 
     def _lasting_sizes(self) -> dict[Node, int]:
         ends = [*self._inputs, *self.split.sources(self._output)[0]]
-        return {node: self._weights.get(node, 0) for node in ends}
+        return {node: self._counted.get(node, 0) for node in ends}
 
     def _seen_by_pytorch(self) -> set[Node]:
         """Such a tensor has to have the strides that it was traced with, since views of it rely on them."""
@@ -146,7 +147,7 @@ class Schedule:
         calls = {x: split.calls[x] for node in nodes for x in [*split.sources(node)[1], node]}
         inputs = {x: (value_of(x), self.strides[x]) for x in operands}
         outputs = {x: (value_of(x), self._traced_strides(x) if x in self._for_pytorch else None) for x in results}
-        held = sum(self._weights.get(x, 0) for x in live)
+        held = sum(self._counted.get(x, 0) for x in live)
         if limit and held >= limit:
             raise OverLimitError(f"the tensors that the {self._task.direction} pass holds come to {held} bytes")
         options = Options(torch.get_num_threads(), exact=self._task.exact, plan_only=self._plan_only, caller_arena=True)
@@ -165,7 +166,7 @@ class Schedule:
         arguments.clear()
         for step in self.steps:
             step(values)
-        return list(map_arg(self._output.args[0], values.get))  # type: ignore[arg-type]
+        return list(map_arg(self._output.args[0], values.get))
 
     def release(self) -> None:
         """Lets go of the memory that was kept for the next run."""

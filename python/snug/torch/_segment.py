@@ -56,31 +56,35 @@ class Segment:
         self.compiled = Compiled(graph, options, {}, {})
         self.plan = Plan(graph, self.compiled)
         by_name = {node.name: node for node in inputs}
-        self.inputs = [by_name[port.name] for port in self.compiled.inputs]
+        self._inputs = [by_name[port.name] for port in self.compiled.inputs]
         self.results = [
             Result(node, value, [stride // port.dtype.itemsize for stride in port.strides], port.span)
             for (node, (value, _)), port in zip(outputs.items(), self.compiled.outputs, strict=True)
         ]
         self._arena = None if options.arena_limit else shared_arena
-        self._frozen = [node for node in self.inputs if node in frozen]
+        self._frozen = [node for node in self._inputs if node in frozen]
+        self._variables = [(port, node) for port, node in enumerate(self._inputs) if node not in frozen]
         self._bound: list[torch.Tensor] = []  # kept so that no other tensor can get one of their ids
         self._state: object = None
         self._lock = threading.Lock()
 
     def __call__(self, values: Values) -> None:
-        inputs = addresses([values[node] for node in self.inputs])
+        inputs = (c_void_p * len(self._inputs))()
+        for port, node in self._variables:
+            inputs[port] = values[node].data_ptr()
         if not self._frozen:
             return self._execute(inputs, values)
         with self._lock:
-            self._bind(inputs, [values[node] for node in self._frozen])
+            self._bind(values)
             self._execute(inputs, values)
 
-    def _bind(self, inputs: Any, weights: list[torch.Tensor]) -> None:
+    def _bind(self, values: Values) -> None:
         """Modules of one class share their compiled code, so even frozen weights may be others than last time."""
-        state = [(id(weight), weight.is_inference() or weight._version) for weight in weights]
+        weights = [values[node] for node in self._frozen]
+        state = [*map(id, weights), *[weight.is_inference() or weight._version for weight in weights]]
         if state != self._state:
             self._state = None
-            call(library.snug_bind, self.compiled.handle, inputs)
+            call(library.snug_bind, self.compiled.handle, addresses([values[node] for node in self._inputs]))
             self._bound, self._state = weights, state
 
     def _execute(self, inputs: Any, values: Values) -> None:

@@ -138,7 +138,7 @@ def _attribute(name: str, value: Any) -> Attribute:
 
 
 def _names(values: Sequence[Value | None]) -> Any:
-    return (c_char_p * len(values))(*[x and x.name.encode() for x in values])
+    return (c_char_p * len(values))(*[x.name.encode() if x else None for x in values])
 
 
 class Builder:
