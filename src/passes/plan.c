@@ -2,15 +2,7 @@
 #include <math.h>
 
 #include "passes/memory.h"
-#include "passes/place.h"
 #include "passes/schedule.h"
-
-static int64_t place_arena(Draft *d, int first_buffer) {
-    Buffer **temporaries = NEW(d->pool, Buffer *, d->plan->n_buffers - first_buffer);
-    int count = 0;
-    for (int i = d->plan->n_buffers - 1; i >= first_buffer; i--) temporaries[count++] = &d->plan->buffers[i];
-    return place_buffers(d->pool, temporaries, count, d->planner->options.planner);
-}
 
 static Block make_block(Draft *d, const Sequence *sequence, const Chains *cover) {
     Course *courses = NEW(d->pool, Course, cover->count);
@@ -24,7 +16,7 @@ static Block make_block(Draft *d, const Sequence *sequence, const Chains *cover)
         for (int at = 0; at < block.stages[i].n_phases; at++)
             block.threads = (int)max64(block.threads, block.stages[i].phases[at].n_lanes);
     }
-    block.arena_bytes = place_arena(d, first_buffer);
+    block.arena_bytes = place_arena(d, first_buffer, cover->count);
     return block;
 }
 

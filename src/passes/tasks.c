@@ -90,11 +90,9 @@ static void add_band(Writer *w, const Band *band) {
     }
 }
 
-/* A lane runs one task at a time, so all the steps of a stage share its scratch. The gap keeps one core's prefetcher
- * out of the lines that the next is writing. */
+/* A lane runs one task at a time, so all the steps of a stage share its scratch. */
 static void share_out_scratch(Writer *w) {
-    enum { WIDEST_GAP = 16 << 10 };
-    int64_t pitch = w->scratch_bytes + min64(round_down(w->scratch_bytes / 8, SNUG_ALIGNMENT), WIDEST_GAP);
+    int64_t pitch = lane_pitch(w->scratch_bytes);
     int lanes = 0;
     for (const Phase *phase = w->stage.phases; phase < w->stage.phases + w->stage.n_phases; phase++) {
         lanes = (int)max64(lanes, phase->n_lanes);

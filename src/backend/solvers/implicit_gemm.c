@@ -63,7 +63,8 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     else if ((why_not = offer_pairs(problem, panels, proposal)))
         return why_not;
     s->block_rows = clamp64(MAX_POINTERS / panels->taps, FEWEST_ROWS, block_rows(panels));
-    set_offer(proposal, row_grain(problem->node, panel_grain(panels)), cost, run, s);
+    set_offer(proposal, row_grain(problem->node, panels->groups > 1 ? panel_grain(panels) : panels->kernels->lanes),
+              cost, run, s);
     proposal->dense_inputs = 1;
     why_not = plan_epilogue(problem, true, &s->epilogue);
     proposal->offer.overwrites = overwritable_addend(&s->epilogue);

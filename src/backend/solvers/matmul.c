@@ -71,7 +71,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
         offer_pack(&m->panels, m->panels.width, proposal);
     }
     if (why_not) return why_not;
-    set_offer(proposal, row_grain(node, m->panels.width), cost, run, m);
+    set_offer(proposal, row_grain(node, kernels->lanes), cost, run, m);
     why_not = plan_epilogue(problem, true, &m->epilogue);
     proposal->offer.overwrites = overwritable_addend(&m->epilogue);
     return why_not;

@@ -156,15 +156,16 @@ void multiply_pairs(const Job *job, Runs *runs, Span columns, const Panels *p, c
         for (int64_t panel = panels.lo; panel < panels.hi; panel++) {
             float *packed = part_at(p, &job->in[1], panel, part);
             paired.rows = rows;
-            paired.scales = packed + HEADER_FLOATS;
+            int64_t column = max64(panel * p->width, columns.lo), skipped = column - panel * p->width;
+            paired.scales = packed + HEADER_FLOATS + skipped;
             paired.products = paired.scales + p->width;
-            gemm->b = weights_of(p, packed);
-            gemm->n = min64(p->width, p->columns - panel * p->width);
+            gemm->b = weights_of(p, packed) + skipped;
+            gemm->n = min64(p->width - skipped, columns.hi - column);
             gemm->upcoming = panel + 1 < panels.hi
                                  ? packed + p->size
                                  : part_at(p, &job->in[1], panels.lo, part + 1 < parts.hi ? part + 1 : parts.lo);
             do {
-                aim_gemm(gemm, job, runs, panel * p->width, epilogue, part == parts.lo, part == parts.hi - 1);
+                aim_gemm(gemm, job, runs, column, epilogue, part == parts.lo, part == parts.hi - 1);
                 p->kernels->paired_gemm(&paired);
                 gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
                 paired.rows += runs->rows;

@@ -141,8 +141,10 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
     }
     for (part.column = columns_of(block).lo; part.column < columns_of(block).hi; part.column += part.gemm.n) {
         int64_t group = part.column / p->columns, within = part.column % p->columns;
-        int64_t panel = job->in[1].offset + (group * panels_per_group(p) + within / p->width) * p->size;
-        part.gemm.n = min64(p->width, p->columns - within);
+        int64_t panel =
+            job->in[1].offset + (group * panels_per_group(p) + within / p->width) * p->size + within % p->width;
+        part.gemm.n =
+            min64(min64(p->width - within % p->width, p->columns - within), columns_of(block).hi - part.column);
         for (part.tap = 0; part.tap == 0 || part.tap < left->taps; part.tap += tap_step) {
             for (int64_t k = 0; k < p->depth; k += depth_step) {
                 part.depth = group * p->depth + k;
@@ -190,7 +192,8 @@ double multiply_seconds(const Node *node, const Box *box, const Panels *p, doubl
     double cycles = calls * gemm_cycles(p->kernels, run, columns / groups, p->width, ceil_div(depth, parts));
     if (p->pairing_gain) {
         enum { PER_PAIRED_ROW = 30, PER_PAIRED_VECTOR = 5, PER_PAIRED_SUM = 3 };
-        double row_parts = (double)rows * taps * (double)ceil_div(p->depth, DEPTH_BLOCK), lanes = p->kernels->lanes;
+        double row_parts = (double)rows * taps * (double)ceil_div(p->depth, 4 * PAIRED_QUARTER),
+               lanes = p->kernels->lanes;
         cycles = cycles / p->pairing_gain + row_parts * (PER_PAIRED_ROW + PER_PAIRED_SUM * (double)columns / lanes) +
                  PER_PAIRED_VECTOR * (double)(rows * depth) / lanes;
     }
