@@ -1,0 +1,116 @@
+"""Times oneDNN Graph's JSON graphs on snug and on oneDNN, and prints their ratios, worst first.
+
+    python bench/graphs.py $SNUG_CORPUS/onednn-graphs --peer-times onednn.json
+
+Both get every CPU that the process may use, and inputs of ones. oneDNN is found in $SNUG_PEERS, and snug in
+$SNUG_LIBRARY.
+"""
+
+import argparse
+import ctypes as C
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onednn_graph
+
+Run = Callable[[], object]
+Engine = Callable[[Path], Run]
+
+
+def on_onednn(path: Path) -> Run:
+    compiled = onednn_graph.Compiled(json.loads(path.read_text()))
+    for view in compiled.inputs.values():
+        view[...] = 1
+    return compiled.run
+
+
+def ones(size: int, dtype: str) -> np.ndarray:
+    memory = onednn_graph.aligned(size)
+    memory.view(onednn_graph.DTYPES.get(dtype, (0, np.uint8))[1])[...] = 1
+    return memory
+
+
+def on_snug(path: Path) -> Run:
+    """Through the C API, since `import snug` would allocate the outputs of each run."""
+    lib = C.CDLL(os.environ.get("SNUG_LIBRARY", "libsnug.so"))
+    lib.snug_input.restype = lib.snug_output.restype = C.POINTER(C.c_char_p)  # a tensor begins with its name
+    lib.snug_tensor_bytes.restype = C.c_size_t
+    graph, program = C.c_void_p(), C.c_void_p()
+    assert not lib.snug_graph_load(bytes(path), C.byref(graph), None)
+    assert not lib.snug_compile(graph, None, C.byref(program), None)
+    ops = json.loads(path.read_text())["graph"]
+    dtypes = {str(t["id"]).encode(): t["dtype"] for op in ops for t in op["inputs"] + op["outputs"]}
+
+    def ports(tensor: Callable, count: int) -> C.Array:
+        tensors = [tensor(program, C.c_size_t(i)) for i in range(count)]
+        buffers = [ones(lib.snug_tensor_bytes(t), dtypes[t[0]]) for t in tensors]
+        return (C.c_void_p * count)(*(buffer.ctypes.data_as(C.c_void_p) for buffer in buffers))
+
+    inputs = ports(lib.snug_input, lib.snug_input_count(program))
+    outputs = ports(lib.snug_output, lib.snug_output_count(program))
+    assert not lib.snug_bind(program, inputs, None)
+    assert not lib.snug_execute(program, inputs, outputs, None, None)
+    return lambda: lib.snug_execute(program, inputs, outputs, None, None)
+
+
+def least_seconds(run: Run, budget: float) -> float:
+    times: list[float] = []
+    while len(times) < 2 or sum(times[1:]) < budget:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def measure(engine: Engine, path: Path, budget: float) -> float | None:
+    """None if the engine refuses the graph or aborts, which is why it gets a process of its own."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def work() -> None:
+        sys.tracebacklimit = 0
+        sender.send(least_seconds(engine(path), budget))
+
+    child = multiprocessing.get_context("fork").Process(target=work, name=f"{engine.__name__} {path.stem}")
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        return None
+    finally:
+        child.join()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("paths", nargs="+", type=Path, help="graphs, or folders of them")
+    parser.add_argument("--seconds", type=float, default=0.2, help="to spend on each graph and engine")
+    parser.add_argument("--peer-times", type=Path, help="a file that keeps oneDNN's times from one call to the next")
+    args = parser.parse_args()
+    peer = json.loads(args.peer_times.read_text()) if args.peer_times and args.peer_times.exists() else {}
+    rows = []
+    for path in (file for given in args.paths for file in sorted(given.rglob("*.json")) or [given]):
+        name = "/".join(path.with_suffix("").parts[-3:])
+        if name not in peer:
+            peer[name] = measure(on_onednn, path, args.seconds)
+            if args.peer_times:
+                args.peer_times.write_text(json.dumps(peer))
+        if peer[name] and (own := measure(on_snug, path, args.seconds)):
+            rows.append((peer[name] / own, own, peer[name], name))
+    print(f"{'ratio':>7} {'snug ms':>10} {'oneDNN ms':>10}  graph")
+    for ratio, own, theirs, name in sorted(rows):
+        print(f"{ratio:7.2f} {own * 1e3:10.4f} {theirs * 1e3:10.4f}  {name}")
+    if rows:
+        mean = statistics.geometric_mean(row[0] for row in rows)
+        print(f"geometric mean {mean:.2f} of the {len(rows)} graphs that both run")
+
+
+if __name__ == "__main__":
+    main()
