@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onednn_graph
@@ -48,10 +49,12 @@ def on_snug(path: Path) -> Run:
     ops = json.loads(path.read_text())["graph"]
     dtypes = {str(t["id"]).encode(): t["dtype"] for op in ops for t in op["inputs"] + op["outputs"]}
 
-    def ports(tensor: Callable, count: int) -> C.Array:
+    def ports(tensor: Callable, count: int) -> Any:
         tensors = [tensor(program, C.c_size_t(i)) for i in range(count)]
         buffers = [ones(lib.snug_tensor_bytes(t), dtypes[t[0]]) for t in tensors]
-        return (C.c_void_p * count)(*(buffer.ctypes.data_as(C.c_void_p) for buffer in buffers))
+        pointers: Any = (C.c_void_p * count)(*(buffer.ctypes.data for buffer in buffers))
+        pointers.buffers = buffers  # keeps them alive
+        return pointers
 
     inputs = ports(lib.snug_input, lib.snug_input_count(program))
     outputs = ports(lib.snug_output, lib.snug_output_count(program))

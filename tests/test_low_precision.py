@@ -1,8 +1,10 @@
 """Quantised products, against the same arithmetic in float64."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from onednn_json import relative_error
 from onnx.reference import ReferenceEvaluator
 
 ISAS = ["avx512", "avx2", "baseline"]
@@ -83,3 +85,56 @@ def test_quantising_floats_is_exact(onnx_file, run, isa):
     got = run(path, {"x": x}, "--isa", isa)
     np.testing.assert_array_equal(got["y"], wanted)
     np.testing.assert_array_equal(got["z"], (wanted - 7) * 3)
+
+
+def narrow_product(onnx_file, rng, kind, axis, block, transposed):
+    """A model of x times 192 by 160 narrow weights, and those in float64."""
+    shape = (160, 192) if transposed else (192, 160)
+    product = f"y = Gemm<transB = {int(transposed)}>(x, b)"
+    if kind in ("float16", "bfloat16"):
+        w = rng.normal(0, 1, shape).astype(getattr(ml_dtypes, kind, np.float16))
+        weights, body, initializers = w.astype(float), "b = Cast<to = 1>(w)", {"w": w}
+    else:
+        dtype = getattr(ml_dtypes, kind, None) or getattr(np, kind)
+        limits, blocks = ml_dtypes.iinfo(dtype), list(shape)
+        blocks[axis] //= block or 1
+        blocks = blocks if block else [extent if i == axis else 1 for i, extent in enumerate(shape)]
+        w, zero = (rng.integers(limits.min, limits.max, size, endpoint=True) for size in (shape, blocks))
+        scale = rng.uniform(0.5, 1, blocks).astype(np.float32)
+        weights = (w - zero.repeat(block or 1, axis)) * scale.repeat(block or 1, axis).astype(float)
+        body = f"b = DequantizeLinear<axis = {axis}, block_size = {block}>(w, scale, zero)"
+        initializers = {"w": w.astype(dtype), "scale": scale.squeeze(), "zero": zero.squeeze().astype(dtype)}
+    path = onnx_file(f"g (float[rows, 192] x) => (float[] y) {{ {body} {product} }}", **initializers)
+    return path, weights.T if transposed else weights
+
+
+@pytest.mark.parametrize(
+    ("kind", "axis", "block"),
+    [("float16", 0, 0), ("bfloat16", 0, 0), ("int8", 0, 0), ("uint8", 1, 0), ("int4", 0, 32), ("uint4", 1, 16)],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "isa"), list(zip([1, 13, 70], ISAS, strict=True)))
+def test_weights_stay_narrow(onnx_file, run, snug, rng, kind, axis, block, transposed, rows, isa):
+    path, weights = narrow_product(onnx_file, rng, kind, axis, block, transposed)
+    x = rng.normal(0, 1, (rows, 192)).astype(np.float32)
+    assert relative_error(run(path, {"x": x}, "--isa", isa)["y"], x @ weights) < 1e-6
+    assert relative_error(run(path, {"x": x}, "--solver", "reference")["y"], x @ weights) < 1e-6
+    lines = snug("dump", path, "--shape", f"x={rows}x192").stdout.splitlines()
+    assert int(next(line for line in lines if line.startswith("persistent")).split()[-2]) < 2.5 * weights.size
+
+
+def test_blocks_narrower_than_a_vector_are_widened_ahead(onnx_file, run, rng):
+    path, weights = narrow_product(onnx_file, rng, "int4", 1, 8, transposed=False)
+    x = rng.normal(0, 1, (3, 192)).astype(np.float32)
+    assert relative_error(run(path, {"x": x})["y"], x @ weights) < 1e-6
+
+
+def test_bytes_are_concatenated_as_bytes(onnx_file, run, snug, rng):
+    text = """g (uint8[2, 5, 40] a, uint8[2, 30, 40] b) => (uint8[] y) {
+        c = DequantizeLinear(a, half)  d = DequantizeLinear(b, two, zero)
+        e = Concat<axis = 1>(c, d)  t = Transpose<perm = [0, 2, 1]>(e)  y = QuantizeLinear(t, two, zero) }"""
+    path = onnx_file(text, half=np.array(0.5, np.float32), two=np.array(2, np.float32), zero=np.array(9, np.uint8))
+    a, b = levels(rng, (2, 5, 40), np.uint8), levels(rng, (2, 30, 40), np.uint8)
+    wanted = np.concatenate([np.round(a / 4) + 9, b], axis=1).transpose(0, 2, 1)
+    np.testing.assert_array_equal(run(path, {"a": a, "b": b})["y"], wanted)
+    assert "f32 2x35x40" not in snug("dump", path, "--after", "operands").stdout

@@ -14,6 +14,7 @@ static const struct {
 } passes[] = {
     {"expand", sweep},
     {"integers", multiply_integers},
+    {"weights", keep_weights_narrow},
     {"fold", fold_constants},
     {"norms", find_norms},
     {"layout", propagate_layouts},

@@ -20,6 +20,7 @@ sources += files(
   'solvers/integer.c',
   'solvers/map.c',
   'solvers/matmul.c',
+  'solvers/narrow_matmul.c',
   'solvers/norm.c',
   'solvers/panels.c',
   'solvers/reduce.c',

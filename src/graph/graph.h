@@ -43,6 +43,11 @@ static inline bool gives_zeros(Guard guard, double largest_input) {
     return guard == ZEROS_FOR_NAN ? !isfinite(largest_input) : guard == ZEROS_IF_HIDDEN && largest_input == -INFINITY;
 }
 
+/* The inputs of a matmul after the first. One in f32 may have a single matrix of narrow weights. If those are integers,
+ * it multiplies by (weights - zeros) * scales, where the last two are dense and have an element for each equal block.
+ */
+enum { WEIGHTS = 1, SCALES, ZEROS };
+
 /* The inputs of attention, which is softmax(scores(scale * q k^T)) v in f32. Along `axis`, k and v have their keys and
  * all else has the queries. The operands of `scores` follow v, and have the keys on their last axis. */
 enum { QUERIES, KEYS, VALUES, SCORE_OPERANDS };
@@ -174,6 +179,9 @@ typedef struct {
 static inline bool is_view(const Node *node) { return node->prim >= PRIM_TRANSPOSE && node->prim <= PRIM_BROADCAST; }
 static inline bool is_step(const Node *node) { return node->prim >= PRIM_MAP; }
 static inline int64_t last_extent(const Node *x) { return x->shape.rank ? x->shape.dim[x->shape.rank - 1] : 1; }
+static inline bool has_narrow_weights(const Node *x) {
+    return x->prim == PRIM_MATMUL && x->in[0]->dtype == SNUG_F32 && x->in[WEIGHTS]->dtype != SNUG_F32;
+}
 static inline int64_t key_count(const Node *node) { return node->in[KEYS]->shape.dim[node->attention.axis]; }
 static inline int64_t node_bytes(const Node *node) { return bytes_of(node->dtype, volume(&node->shape)); }
 

@@ -19,6 +19,20 @@ typedef struct {
     int64_t depth, a_at[ROWS], a_step, b_at, b_column, b_step;
 } Terms;
 
+static double block_parameter(const Step *step, int input, int64_t row, int64_t column) {
+    const Node *node = step->node, *blocks = node->in[input];
+    Shape at = {.rank = node->shape.rank};
+    at.dim[at.rank - 2] = row / (last_extent(node->in[0]) / blocks->shape.dim[at.rank - 2]);
+    at.dim[at.rank - 1] = column / (last_extent(node) / last_extent(blocks));
+    return load_input(step, input, &at).f;
+}
+
+static void dequantize_row(const Step *step, const Tile *tile, int64_t row, Number *weights) {
+    for (int64_t j = 0, column = tile->corner.dim[tile->corner.rank - 1]; j < tile->columns; j++, column++)
+        weights[j].f = ((double)weights[j].i - block_parameter(step, ZEROS, row, column)) *
+                       block_parameter(step, SCALES, row, column);
+}
+
 static void add_terms(const Step *step, const Terms *terms, Tile *tile) {
     const Tensor *a = &step->in[0], *b = &step->in[1];
     int64_t columns = tile->columns;
@@ -26,6 +40,7 @@ static void add_terms(const Step *step, const Terms *terms, Tile *tile) {
         Number right[COLUMNS];
         for (int64_t j = 0; j < columns; j++)
             right[j] = load_number(b->dtype, b->data, terms->b_at + j * terms->b_column + d * terms->b_step);
+        if (step->node->n_core > SCALES) dequantize_row(step, tile, d, right);
         for (int64_t i = 0; i < tile->rows; i++) {
             int64_t at = terms->a_at[i];
             if (at == ABSENT) continue;

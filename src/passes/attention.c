@@ -39,7 +39,7 @@ static bool only_rounds(const Expr *expr) {
     return true;
 }
 
-static bool is_float_product(const Node *x) { return x->prim == PRIM_MATMUL && core_dtype(x) == SNUG_F32; }
+static bool is_float_product(const Node *x) { return x->prim == PRIM_MATMUL && x->in[1]->dtype == SNUG_F32; }
 
 static bool is_attention(const Node *product) {
     if (!is_float_product(product) || product->constant || !volume(&product->shape)) return false;

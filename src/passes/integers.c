@@ -17,28 +17,15 @@ static Value without_repeats(Graph *g, Value x) {
     return x;
 }
 
-/* A product of two activations may feed a softmax, which would magnify any change in rounding. */
-static bool has_weights(const Node *product) {
-    const Node *b = product->in[1];
-    return product->prim == PRIM_CONV || volume(&b->shape) == last_extent(product->in[0]) * last_extent(b);
-}
-
 /* Steps over a cast to 16-bit floats and back. */
 static Value unrounded(Value x, bool may_skip) {
     bool widens = may_skip && is_op(x, OP_CAST) && is_float(x->in[0]->dtype) && dtypes[x->in[0]->dtype].bits == 16;
     return widens && is_op(x->in[0], OP_CAST) && x->in[0]->in[0]->dtype == SNUG_F32 ? x->in[0]->in[0] : x;
 }
 
-/* Takes the second operand off x, if that is an `op`. */
-static Value peel(Value *x, Opcode op) {
-    Value map = *x;
-    if (!is_op(map, op) || !same_extents(map, map->in[0])) return NULL;
-    *x = map->in[0];
-    return map->in[1];
-}
-
 static bool find_dequantized(Graph *g, const Node *product, int input, Dequantized *found) {
     Value x = product->in[input];
+    /* A product of two activations may feed a softmax, which would magnify any change in rounding. */
     bool may_skip = has_weights(product);
     enum { MOST_VIEWS = 4 };
     Value views[MOST_VIEWS];

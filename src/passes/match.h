@@ -17,6 +17,20 @@ static inline bool same_extents(const Node *a, const Node *b) { return same_shap
 /* Whether x varies along its last axis at most. */
 static inline bool is_per_channel(const Node *x) { return volume(&x->shape) == last_extent(x); }
 
+/* Takes the second operand off x, if that is an `op`. */
+static inline Value peel(Value *x, Opcode op) {
+    Value map = *x;
+    if (!is_op(map, op) || !same_extents(map, map->in[0])) return NULL;
+    *x = map->in[0];
+    return map->in[1];
+}
+
+/* Whether all the rows of a product share its right operand. */
+static inline bool has_weights(const Node *product) {
+    const Node *b = product->in[1];
+    return product->prim == PRIM_CONV || volume(&b->shape) == last_extent(product->in[0]) * last_extent(b);
+}
+
 /* The other operand of a commutative `op` that has the number `wanted`, to six digits, as one. */
 Value beside(const Node *node, Opcode op, double wanted);
 

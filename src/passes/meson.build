@@ -26,4 +26,5 @@ sources += files(
   'split.c',
   'tasks.c',
   'verify.c',
+  'weights.c',
 )

@@ -6,6 +6,9 @@
 /* Makes products of dequantised or centred bytes multiply the bytes themselves. */
 void multiply_integers(Graph *g);
 
+/* Makes matmuls read 16-bit, 8-bit and 4-bit weights without widening them first. */
+void keep_weights_narrow(Graph *g);
+
 /* Replaces small constant results by their values. Large ones are left to the constant block. */
 void fold_constants(Graph *g);
 

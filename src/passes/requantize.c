@@ -98,8 +98,37 @@ static Value gather_constants(Graph *g, Value node, void *context) {
     return cast(g, shifted == rounded ? y : add(g, y, shifted->in[1]), node->dtype);
 }
 
+/* Whether x is a few maps away from bytes. */
+static bool is_dequantized(const Node *x) {
+    for (int depth = 0; depth < DEEPEST && x->prim == PRIM_MAP && x->n_in && x->dtype == SNUG_F32; depth++)
+        if (is_int8((x = x->in[0])->dtype)) return true;
+    return false;
+}
+
+/* Parts that were bytes are requantised one by one, and so are never joined as floats. */
+static Value map_parts(Graph *g, Value map, void *context) {
+    (void)context;
+    if (map->prim != PRIM_MAP || !map->n_in || map->in[0]->prim != PRIM_CONCAT || map->in[0]->uses > 1) return KEEP;
+    const Node *whole = map->in[0];
+    for (int i = 1; i < map->n_in; i++)
+        if (volume(&map->in[i]->shape) != 1) return KEEP;
+    Value *parts = NEW(g->pool, Value, whole->n_in);
+    for (int i = 0; i < whole->n_in; i++)
+        if (!is_dequantized(whole->in[i])) return KEEP;
+    for (int i = 0; i < whole->n_in; i++) {
+        Node part = *map;
+        part.in = pool_copy(g->pool, map->in, map->n_in, sizeof(Value));
+        part.in[0] = whole->in[i];
+        part.shape = whole->in[i]->shape;
+        part.name = NULL;
+        parts[i] = add_node(g, part);
+    }
+    return concat(g, parts, whole->n_in, whole->along.axis);
+}
+
 void requantize(Graph *g) {
     bool changed = false;
+    rewrite(g, map_parts, NULL);
     rewrite(g, gather_constants, &changed);
     if (changed) fold_constants(g);
 }

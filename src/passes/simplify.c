@@ -32,8 +32,8 @@ static Value gelu_argument(Value a, Value b) {
 }
 
 static bool is_product(const Node *x) {
-    bool has_weights = x->prim == PRIM_MATMUL || (x->prim == PRIM_CONV && x->conv.direction == CONV_FORWARD);
-    return has_weights && x->uses == 1 && x->dtype == SNUG_F32 && x->in[1]->constant;
+    bool is_forward = x->prim == PRIM_MATMUL || (x->prim == PRIM_CONV && x->conv.direction == CONV_FORWARD);
+    return is_forward && x->uses == 1 && x->in[1]->dtype == SNUG_F32 && x->in[1]->constant;
 }
 
 static bool is_channel_constant(const Node *c, const Node *x) {

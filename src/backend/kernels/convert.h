@@ -61,3 +61,20 @@ INLINE vu32 encode(Dtype dtype, vf32 x) {
     default: return (vu32)x;
     }
 }
+
+INLINE vu32 load_narrow(const char *p, int64_t stride, int size, int count) {
+#ifdef HAS_NARROW_MOVES
+    if (stride == 1) return (vu32)load_low(p, size, count);
+#endif
+    vu8 bytes = {0};
+    vu16 halves = {0};
+    void *gathered = size == 1 ? (void *)&bytes : (void *)&halves;
+    if (stride == 1) memcpy(gathered, p, count * size);
+    for (int i = 0; stride != 1 && i < count; i++) memcpy((char *)gathered + i * size, p + i * stride * size, size);
+    return __builtin_convertvector(size == 1 ? __builtin_convertvector(bytes, vu16) : halves, vu32);
+}
+
+INLINE vf32 load_widened(Dtype dtype, const char *p, int64_t stride, int count) {
+    vf32 x = decode(dtype, load_narrow(p, stride, dtype == SNUG_F16 || dtype == SNUG_BF16 ? 2 : 1, count));
+    return is_int8(dtype) ? __builtin_convertvector((vi32)x, vf32) : x;
+}

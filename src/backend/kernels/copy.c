@@ -76,18 +76,6 @@ void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t co
                       columns);
 }
 
-INLINE vu32 load_narrow(const char *p, int64_t stride, int size, int count) {
-#ifdef HAS_NARROW_MOVES
-    if (stride == 1) return (vu32)load_low(p, size, count);
-#endif
-    vu8 bytes = {0};
-    vu16 halves = {0};
-    void *gathered = size == 1 ? (void *)&bytes : (void *)&halves;
-    if (stride == 1) memcpy(gathered, p, count * size);
-    for (int i = 0; stride != 1 && i < count; i++) memcpy((char *)gathered + i * size, p + i * stride * size, size);
-    return __builtin_convertvector(size == 1 ? __builtin_convertvector(bytes, vu16) : halves, vu32);
-}
-
 INLINE void store_narrow(char *p, int64_t stride, int size, int count, vu32 bits) {
 #ifdef HAS_NARROW_MOVES
     if (stride == 1) {
@@ -117,8 +105,7 @@ INLINE void convert_as(Dtype dtype, int size, const Matrix *narrow, const Matrix
     }
 }
 
-/* The wide side is a register of the interpreter, whose rows are padded to whole vectors. */
-void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing) {
+static void convert_rows(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing) {
     const Matrix *narrow = storing ? to : from, *wide = storing ? from : to;
     switch (narrow->dtype) {
     case SNUG_F16: convert_as(SNUG_F16, 2, narrow, wide, rows, columns, storing); break;
@@ -132,9 +119,34 @@ void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t
     }
 }
 
-INLINE vf32 load_widened(Dtype dtype, const char *p, int64_t stride, int count) {
-    vf32 x = decode(dtype, load_narrow(p, stride, dtype == SNUG_F16 || dtype == SNUG_BF16 ? 2 : 1, count));
-    return is_int8(dtype) ? __builtin_convertvector((vi32)x, vf32) : x;
+static void decode_rows(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    convert_rows(to, from, rows, columns, false);
+}
+
+typedef void Load(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+
+/* A narrow matrix that lies the other way is loaded along its memory, and then transposed. */
+static void load_matrix(Load *load_rows, const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    enum { STRIP = 4 * LANES };
+    if (from->row_stride != 1 || from->column_stride == 1 || rows == 1 || dtypes[from->dtype].bits == 32) {
+        load_rows(to, from, rows, columns);
+        return;
+    }
+    float strip[LANES * STRIP];
+    for (int64_t column = 0; column < columns; column += LANES) {
+        for (int64_t row = 0; row < rows; row += STRIP) {
+            int64_t height = min64(rows - row, STRIP), width = min64(columns - column, LANES);
+            char *corner = (char *)from->data + (row + column * from->column_stride) * (dtypes[from->dtype].bits / 8);
+            load_rows(&(Matrix){strip, STRIP, 1}, &(Matrix){corner, from->column_stride, 1, from->dtype}, width,
+                      height);
+            transpose((float *)to->data + row * to->row_stride + column, to->row_stride, strip, STRIP, height, width);
+        }
+    }
+}
+
+/* The wide side is a register of the interpreter, whose rows are padded to whole vectors. */
+void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing) {
+    storing ? convert_rows(to, from, rows, columns, true) : load_matrix(decode_rows, to, from, rows, columns);
 }
 
 INLINE void widen_as(Dtype dtype, int size, const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
@@ -155,23 +167,8 @@ static void widen_rows(const Matrix *to, const Matrix *from, int64_t rows, int64
     }
 }
 
-/* A matrix that lies the other way is widened along its memory, and then transposed. */
 void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
-    enum { STRIP = 4 * LANES };
-    if (from->row_stride != 1 || from->column_stride == 1) {
-        widen_rows(to, from, rows, columns);
-        return;
-    }
-    float strip[LANES * STRIP];
-    for (int64_t column = 0; column < columns; column += LANES) {
-        for (int64_t row = 0; row < rows; row += STRIP) {
-            int64_t height = min64(rows - row, STRIP), width = min64(columns - column, LANES);
-            char *corner = (char *)from->data + bytes_of(from->dtype, row + column * from->column_stride);
-            widen_rows(&(Matrix){strip, STRIP, 1}, &(Matrix){corner, from->column_stride, 1, from->dtype}, width,
-                       height);
-            transpose((float *)to->data + row * to->row_stride + column, to->row_stride, strip, STRIP, height, width);
-        }
-    }
+    load_matrix(widen_rows, to, from, rows, columns);
 }
 
 /* Rows that overlap are taken in turns, since a load would wait for the store just before it. */

@@ -128,6 +128,19 @@ typedef struct {
     Dtype dtype;
 } Matrix;
 
+/* A part of a matrix of narrow weights, from `row` and `column` on, that is to be widened into `panel`. Integers become
+ * (weight - zero) * scale. Those parameters have an element for each block, whose columns are 1 or whole vectors. */
+typedef struct {
+    Dtype dtype;
+    const void *weights; /* the part's first, which starts a byte, as each row does */
+    int64_t row_stride, row, column, rows, columns;
+    const float *scales, *zeros; /* of the whole matrix */
+    int64_t parameter_stride, block_rows, block_columns;
+    float *panel;
+    int64_t width;
+    int64_t ahead; /* in bytes: what lies so far after each weight is brought into L2 */
+} NarrowPart;
+
 /* A softmax that takes its inputs a block at a time. Each row has a float for each of `width` queries, which are at
  * most panel_vectors whole vectors. */
 typedef struct {
@@ -183,6 +196,7 @@ typedef struct {
      * vector of columns. b is the filter, which is transformed in registers. NULL where those are too few. */
     void (*winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point);
     const GradientForm *gradient_forms;
+    void (*widen_weights)(const NarrowPart *part);
     void (*byte_gemm)(const ByteGemm *gemm);
     void (*group_gemm)(const GroupGemm *gemm);
     /* Rows of c are `terms` of the [tap][depth], from `first` on, summed over m pixels; b is dy, as [pixel][b_step]. Of

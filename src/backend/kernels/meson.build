@@ -8,6 +8,7 @@ kernel_sources = files(
   'pairs.c',
   'rows.c',
   'table.c',
+  'weights.c',
   'window.c',
   'winograd.c',
 )

@@ -94,7 +94,33 @@ float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm) {
     return most;
 }
 
+/* A short row stays in registers, and has no branch to keep the processor from overlapping it with the next. */
+INLINE void standardise_short(const float *x, float *y, int vectors, int last, bool centre, float epsilon) {
+    vf32 row[CHAINS], squares = splat(0);
+    float per_element = 1 / (float)((vectors - 1) * LANES + last);
+    UNROLL for (int j = 0; j < vectors; j++) row[j] =
+        j < vectors - 1 ? load(x + j * LANES) : load_first(x + j * LANES, last);
+    /* The second pass takes out the rounding error of the first. */
+    UNROLL for (int pass = 0; pass < 2; pass++) {
+        if (!centre) break;
+        vf32 sum = row[0];
+        UNROLL for (int j = 1; j < vectors; j++) sum += row[j];
+        float mean = combine_lanes(OP_ADD, sum) * per_element;
+        UNROLL for (int j = 0; j < vectors; j++) row[j] -= mean;
+        row[vectors - 1] = blend(lane_numbers() < last, row[vectors - 1], splat(0));
+    }
+    UNROLL for (int j = 0; j < vectors; j++) squares = multiply_add(row[j], row[j], squares);
+    float scale = 1 / sqrtf(combine_lanes(OP_ADD, squares) * per_element + epsilon);
+    UNROLL for (int j = 0; j < vectors - 1; j++) store(y + j * LANES, row[j] * scale);
+    store_first(y + (vectors - 1) * LANES, last, row[vectors - 1] * scale);
+}
+
 void KERNEL(standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon) {
+    UNROLL for (int vectors = 1; vectors <= CHAINS; vectors++) {
+        if (count > vectors * LANES) continue;
+        standardise_short(x, y, vectors, (int)count - (vectors - 1) * LANES, centre, epsilon);
+        return;
+    }
     double per_element = 1 / (double)count, fine = 0;
     float mean = centre ? (float)(fold_row(OP_ADD, PLAIN, x, NULL, count, 0) * per_element) : 0;
     double variance = fold_row(OP_ADD, SQUARED, x, NULL, count, mean) * per_element;

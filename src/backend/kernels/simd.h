@@ -143,6 +143,7 @@ extern const int KERNEL(tile_rows)[PANEL_VECTORS + 1];
 extern const WinogradForm KERNEL(winograd_forms)[];
 extern const GradientForm KERNEL(gradient_forms)[];
 void KERNEL(gemm)(const Gemm *gemm);
+void KERNEL(widen_weights)(const NarrowPart *part);
 void KERNEL(byte_gemm)(const ByteGemm *gemm);
 void KERNEL(group_gemm)(const GroupGemm *gemm);
 void KERNEL(group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);

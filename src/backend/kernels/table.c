@@ -14,6 +14,7 @@ const Kernels KERNEL(kernels) = {
     .pool = KERNEL(pool),
     .winograd_forms = KERNEL(winograd_forms),
     .gradient_forms = KERNEL(gradient_forms),
+    .widen_weights = KERNEL(widen_weights),
     .byte_gemm = KERNEL(byte_gemm),
     .group_gemm = KERNEL(group_gemm),
     .group_gradient = KERNEL(group_gradient),

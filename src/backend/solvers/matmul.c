@@ -50,7 +50,7 @@ static bool run(const Job *job) {
 static const char *propose(const Problem *problem, Proposal *proposal) {
     const Node *node = problem->node, *b = node->in[1];
     const Kernels *kernels = problem->cpu->kernels;
-    if (core_dtype(node) != SNUG_F32) return "is not in f32";
+    if (b->dtype != SNUG_F32) return "is not in f32";
     int last = node->shape.rank - 1;
     Matmul *m = NEW(problem->pool, Matmul, 1);
     m->panels = (Panels){kernels,

@@ -4,7 +4,7 @@
 #include "graph/ops/compose.h"
 
 enum { SIMPLE = 1, GRU = 3, LSTM = 4, MAX_STEPS = 4096 };
-enum { INPUT, WEIGHTS, RECURRENCE, BIASES, LENGTHS, FIRST_HIDDEN, FIRST_CELL, PEEPHOLES };
+enum { INPUT, INPUT_WEIGHTS, RECURRENCE, BIASES, LENGTHS, FIRST_HIDDEN, FIRST_CELL, PEEPHOLES };
 
 static void check_steps(Graph *g, int64_t steps) {
     if (steps > MAX_STEPS) fail(g->pool, SNUG_UNSUPPORTED, "a sequence may have at most %d steps", MAX_STEPS);
@@ -98,7 +98,7 @@ static Value run_layer(Graph *g, Layer *layer, Value x, bool backwards) {
     int kind = layer->call->row->variant;
     int64_t steps = extent_of(x, 0), all = kind * layer->width;
     Value biases = part(g, layer, BIASES, SHAPE(2 * all)), lengths = layer->call->in[LENGTHS];
-    Value weights = swap_last_axes(g, part(g, layer, WEIGHTS, SHAPE(all, last_extent(x))));
+    Value weights = swap_last_axes(g, part(g, layer, INPUT_WEIGHTS, SHAPE(all, last_extent(x))));
     Value inputs = add_optional(g, matmul(g, x, weights), gates(g, layer, biases, 0, kind));
     layer->recurrence = swap_last_axes(g, part(g, layer, RECURRENCE, SHAPE(all, layer->width)));
     layer->recurrent_bias = gates(g, layer, biases, kind, kind);
