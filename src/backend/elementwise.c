@@ -83,8 +83,12 @@ static int row_axis(const Box *rest, int columns, const Tensor *tensors, int cou
     return innermost(rest, &tensors[count - 1]);
 }
 
-static bool is_plain_copy(const Node *node) {
-    return node->expr.count == 1 && node->expr.instrs[0].op == OP_LOAD && dtypes[node->dtype].bits == 32;
+static bool is_plain_copy(const Node *node) { return node->expr.count == 1 && node->expr.instrs[0].op == OP_LOAD; }
+
+static void copy_dense_rows(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0, size = dtypes[to->dtype].bits / 8; row < rows; row++)
+        memmove((char *)to->data + row * to->row_stride * size, (char *)from->data + row * from->row_stride * size,
+                columns * size);
 }
 
 void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers) {
@@ -109,8 +113,10 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
             matrices[t - job->in] =
                 (Matrix){(char *)t->data + offset_at(t, &at) * (dtypes[t->dtype].bits / 8),
                          down < 0 ? 0 : t->strides[down], across < 0 ? 1 : t->strides[across], t->dtype};
-        if (is_plain_copy(job->node))
+        if (is_plain_copy(job->node) && dtypes[out->dtype].bits == 32)
             e->kernels->copy(out, matrices, rows, columns);
+        else if (is_plain_copy(job->node) && out->column_stride == 1 && matrices->column_stride == 1)
+            copy_dense_rows(out, matrices, rows, columns);
         else
             e->kernels->map(e->tail, matrices, out, rows, columns, registers);
     } while (next_index(&rest, &at));

@@ -94,7 +94,9 @@ static Value gather_constants(Graph *g, Value node, void *context) {
         !sum.terms)
         return KEEP;
     *(bool *)context = true;
-    Value y = unary(g, OP_ROUND, total_of(g, sum));
+    Value y = total_of(g, sum);
+    if (shifted == rounded && is_op(y, OP_CAST) && y->in[0]->dtype == node->dtype) return y->in[0];
+    y = unary(g, OP_ROUND, y);
     return cast(g, shifted == rounded ? y : add(g, y, shifted->in[1]), node->dtype);
 }
 

@@ -152,7 +152,7 @@ static Cost pack_cost(const Node *node, const Box *box) {
 }
 
 static const char *propose(const Problem *problem, Proposal *proposal) {
-    enum { DEPTH_ACROSS = 32, DEPTH_DOWN = 128 };
+    enum { DEPTH_ACROSS = 32, DEPTH_DOWN = 96 };
     const Node *node = problem->node, *w = node->in[WEIGHTS];
     int64_t matrix = last_extent(node->in[0]) * last_extent(node);
     bool goes_across = !w->constant && volume(&node->shape) <= FEW_ROWS * last_extent(node);
