@@ -38,7 +38,7 @@ def odd_names(onnx_file):
 @pytest.fixture
 def small(onnx_file):
     text = """g (float[8, 64] x) => (float[8, 4] y) {
-        a = MatMul(x, w) b = Softmax(a) c = MatMul(b, w) r = Relu(c) d = Softmax(r) e = Add(d, r)
+        a = MatMul(x, w) b = LogSoftmax(a) c = MatMul(b, w) r = Relu(c) d = Softmax(r) e = Add(d, r)
         unread = Neg(e) y = MatMul(e, v) }"""
     return onnx_file(text, w=np.ones((64, 64), np.float32), v=np.ones((64, 4), np.float32))
 
