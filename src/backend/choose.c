@@ -80,9 +80,20 @@ typedef struct {
     Candidate candidate;
 } Bid;
 
+/* What a step needs in the thinnest band that its grain allows: scratch, and its windows' share of the rows. */
+static int64_t least_room(const Node *node) {
+    Box band = whole_box(&node->shape);
+    for (int axis = 0; axis < 2 && axis < band.rank - 1; axis++)
+        band.axis[axis].hi = min64(band.axis[axis].hi, node->offer->grain.dim[axis]);
+    int64_t bytes = node->offer->cost(node, &band).scratch;
+    if (node->prim != PRIM_CONV) return bytes;
+    Box read = needed_box(node, 0, &band);
+    return bytes + bytes_of(SNUG_F32, box_volume(&band) + box_volume(&read)) / 2;
+}
+
 /* The step's time with what it brings along: copies, packing, and fetching its weights from memory. */
 static void appraise(Node node, Bid *bid, const Preferences *preferences, int choice) {
-    static const double seconds_per_byte[THRIFTIEST + 1] = {0, 1e-10, 4e-10, 2e-9, 1e-8, 1};
+    static const double seconds_per_byte[THRIFTIEST + 1] = {0, 1e-10, 4e-10, 2e-9, 1e-8, 5e-8};
     double scratch_price =
         seconds_per_byte[choice < preferences->n_thrifts ? preferences->thrifts[choice] : preferences->scratch_thrift];
     const Proposal *proposal = &bid->proposal;
@@ -92,7 +103,8 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
     Cost cost = node.offer->cost(&node, &all);
     /* Scratch pushes as much out of the cache, and back in. */
     double eviction = 2 / machine->shared_bandwidth;
-    double seconds = cost.seconds, price = (double)cost.scratch * (scratch_price + eviction);
+    double seconds = cost.seconds, price = (double)cost.scratch * eviction;
+    if (scratch_price > 0) price += (double)least_room(&node) * scratch_price;
     for (int i = 0; i < node.n_core; i++)
         if (needs_copy(&node, proposal, i)) seconds += 2 * (double)node_bytes(node.in[i]) / machine->shared_bandwidth;
     if (proposal->pack_sums) {

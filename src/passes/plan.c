@@ -110,12 +110,15 @@ static Attempt squeeze(Pool *pool, const Planner *p, const Chains *all, Attempt 
     return smallest(pool, p, all, least);
 }
 
-/* The steps in stages that take more than a share of the peak. */
-static bool *find_crowded(Pool *pool, const Planner *p, const Attempt *a, double share) {
+/* The steps that need more than `bytes`, both in the stage that they have and on their own. */
+static bool *find_crowded(Pool *pool, const Planner *p, const Chains *all, const Chains *cover, double bytes) {
     bool *crowded = NEW(pool, bool, p->graph->n_nodes);
-    for (const Chain *chain = a->cover.chains; chain < a->cover.chains + a->cover.count; chain++)
+    for (const Chain *chain = cover->chains; chain < cover->chains + cover->count; chain++)
         for (int at = chain->first; at < chain->end; at++)
-            crowded[p->main.steps[at]->id] = (double)chain->bytes >= share * (double)a->estimate;
+            crowded[p->main.steps[at]->id] = (double)chain->bytes >= bytes;
+    for (const Chain *chain = all->chains; chain < all->chains + all->count; chain++)
+        if (chain->banding.axis == UNBANDED && (double)chain->bytes < 0.95 * bytes)
+            crowded[p->main.steps[chain->first]->id] = false;
     return crowded;
 }
 
@@ -127,8 +130,8 @@ static Plan *search(Pool *pool, const Planner *p, const Chains *all, Pool *scrat
     Attempt unlimited = attempt(pool, p, all, least_bytes(scratch, all, slack * total_seconds(&fastest)));
     int64_t allowed = arena_allowance(&p->options, unlimited.plan);
     if (unlimited.plan->main.arena_bytes <= allowed) return unlimited.plan;
-    bool *crowded =
-        find_crowded(pool, p, &unlimited, (double)allowed / (double)max64(unlimited.plan->main.arena_bytes, 1));
+    double share = (double)allowed / (double)max64(unlimited.plan->main.arena_bytes, 1);
+    bool *crowded = find_crowded(pool, p, all, &unlimited.cover, share * (double)unlimited.estimate);
     Plan *plan = squeeze(pool, p, all, unlimited, least_bytes(scratch, all, INFINITY)).plan;
     plan->crowded = crowded;
     return plan;
