@@ -43,15 +43,14 @@ INLINE void widen_part(const NarrowPart *part, Dtype dtype, int bits) {
         EACH_VECTOR(column, count, part->columns, widen_strip(part, dtype, bits, column, count, 0));
 }
 
-void KERNEL(widen_weights)(const NarrowPart *given) {
-    const NarrowPart part = *given;
-    switch (part.dtype) {
-    case SNUG_F32: widen_part(&part, SNUG_F32, 32); break;
-    case SNUG_F16: widen_part(&part, SNUG_F16, 16); break;
-    case SNUG_BF16: widen_part(&part, SNUG_BF16, 16); break;
-    case SNUG_S8: widen_part(&part, SNUG_S8, 8); break;
-    case SNUG_U8: widen_part(&part, SNUG_U8, 8); break;
-    case SNUG_S4: widen_part(&part, SNUG_S4, 4); break;
-    default: widen_part(&part, SNUG_U4, 4);
+void KERNEL(widen_weights)(const NarrowPart *part) {
+    switch (part->dtype) {
+    case SNUG_F32: widen_part(part, SNUG_F32, 32); break;
+    case SNUG_F16: widen_part(part, SNUG_F16, 16); break;
+    case SNUG_BF16: widen_part(part, SNUG_BF16, 16); break;
+    case SNUG_S8: widen_part(part, SNUG_S8, 8); break;
+    case SNUG_U8: widen_part(part, SNUG_U8, 8); break;
+    case SNUG_S4: widen_part(part, SNUG_S4, 4); break;
+    default: widen_part(part, SNUG_U4, 4);
     }
 }

@@ -84,7 +84,7 @@ static Cost cost(const Node *node, const Box *box) {
     int64_t quads = ceil_div(p->taps * p->depth, 4 * s->geometry.n_classes), columns = length(columns_of(box)),
             groups = ceil_div(columns, p->columns);
     double per_group = gemm_cycles(p->kernels, rows_of(box), columns / groups, p->width, quads) +
-                       (double)rows_of(box) * (double)(4 + 2 * quads / p->kernels->lanes);
+                       (double)rows_of(box) * (4 + 2 * (double)quads / p->kernels->lanes);
     return (Cost){CYCLE * per_group * (double)groups + tail_seconds(&s->epilogue, box), workspace.bytes};
 }
 
