@@ -115,7 +115,8 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
                          down < 0 ? 0 : t->strides[down], across < 0 ? 1 : t->strides[across], t->dtype};
         if (is_plain_copy(job->node) && dtypes[out->dtype].bits == 32)
             e->kernels->copy(out, matrices, rows, columns);
-        else if (is_plain_copy(job->node) && across >= 0 && job->out->strides[across] == 1 && job->in->strides[across] == 1)
+        else if (is_plain_copy(job->node) && across >= 0 && job->out->strides[across] == 1 &&
+                 job->in->strides[across] == 1)
             copy_dense_rows(out, matrices, rows, columns);
         else
             e->kernels->map(e->tail, matrices, out, rows, columns, registers);

@@ -1,4 +1,4 @@
-/* Attention, for a panel of queries and a block of keys at a time, so that scores never leave the first-level cache.
+/* Attention, for a panel of queries and a block of keys at a time, so that scores never leave the core.
  *
  * All is computed transposed, with the queries as the GEMM's columns. Keys and values are then its left operands, and
  * need no packing. */
@@ -6,7 +6,7 @@
 
 #include "backend/solvers/panels.h"
 
-enum { KEY_BLOCK = 96 };
+enum { KEY_BLOCK = 192 };
 
 typedef struct {
     Epilogue scores, epilogue;
@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     float *queries;
     OnlineSoftmax softmax;
-    float *staged; /* a block of keys or values */
+    float *staged; /* a block of values */
     void *registers, *score_registers;
 } Scratch;
 
@@ -36,7 +36,7 @@ static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspac
     scratch.softmax.sums = TAKE(workspace, float, last_extent(node) * width);
     scratch.softmax.most = TAKE(workspace, float, width);
     scratch.softmax.total = TAKE(workspace, float, width);
-    scratch.staged = TAKE(workspace, float, s->key_step *max64(last_extent(node), last_extent(node->in[KEYS])));
+    scratch.staged = TAKE(workspace, float, s->key_step *last_extent(node));
     scratch.registers = take_registers(&s->epilogue, workspace);
     scratch.score_registers = take_registers(&s->scores, workspace);
     return scratch;
@@ -65,23 +65,27 @@ static Matrix transposed_at(const Job *job, const Tensor *t, const Shape *at) {
                     t->strides[job->node->attention.axis], t->dtype};
 }
 
-/* Rows that lie far apart would compete for a few sets of the cache, and be fetched one at a time. */
-static Matrix stage_keys(const Job *job, const Scratch *scratch, int input, Shape at, Span keys) {
+static Matrix from_key(const Job *job, int input, Shape at, int64_t key) {
+    at.dim[job->node->attention.axis] = key;
+    return transposed_at(job, &job->in[input], &at);
+}
+
+/* The GEMM walks down the values, whose rows would compete for a few sets of the cache if they lay far apart. */
+static Matrix stage_values(const Job *job, const Scratch *scratch, Shape at, Span keys) {
     const Attention *s = state_of(job->node);
-    int64_t columns = last_extent(job->node->in[input]);
-    at.dim[job->node->attention.axis] = keys.lo;
-    Matrix from = transposed_at(job, &job->in[input], &at), to = {scratch->staged, 1, columns};
+    int64_t columns = last_extent(job->node);
+    Matrix from = from_key(job, VALUES, at, keys.lo);
     if (from.row_stride == 1 && from.column_stride == columns) return from;
-    s->scores.kernels->copy(&(Matrix){to.data, columns, 1}, &(Matrix){from.data, from.column_stride, from.row_stride},
-                            length(keys), columns);
-    return to;
+    s->scores.kernels->copy(&(Matrix){scratch->staged, columns, 1},
+                            &(Matrix){from.data, from.column_stride, from.row_stride}, length(keys), columns);
+    return (Matrix){scratch->staged, 1, columns};
 }
 
 static void find_scores(const Job *job, const Scratch *scratch, Shape at, int64_t queries, Span keys) {
     const Node *node = job->node;
     const Attention *s = state_of(node);
     int64_t width = scratch->softmax.width;
-    Matrix k = stage_keys(job, scratch, KEYS, at, keys), operands[MAX_OPERANDS + 1];
+    Matrix k = from_key(job, KEYS, at, keys.lo), operands[MAX_OPERANDS + 1];
     at.dim[at.rank - 1] = keys.lo;
     s->scores.kernels->gemm(&(Gemm){length(keys), width, 1, last_extent(node->in[QUERIES]), k.data,
                                     .a_row = k.column_stride, .a_step = k.row_stride, .b = scratch->queries,
@@ -98,7 +102,7 @@ static void add_values(const Job *job, const Scratch *scratch, Shape at, Span ke
     const OnlineSoftmax *softmax = &scratch->softmax;
     const Attention *s = state_of(job->node);
     int64_t width = softmax->width;
-    Matrix v = stage_keys(job, scratch, VALUES, at, keys);
+    Matrix v = stage_values(job, scratch, at, keys);
     s->scores.kernels->gemm(&(Gemm){softmax->columns, width, 1, length(keys), v.data, .a_row = v.row_stride,
                                     .a_step = v.column_stride, .b = softmax->scores, .b_step = width,
                                     .c = softmax->sums, .c_row = width,
