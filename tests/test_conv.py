@@ -82,7 +82,7 @@ def test_long_sums_stay_accurate(snug):
 
 
 def test_the_corpus(snug, corpus):
-    """Its largest problems take minutes in the reference: docs/convolution.md has the command for all of them."""
+    """The other lists take minutes in the reference."""
     files = [
         corpus / "conv-shapes" / f"shapes_{name}" for name in ("basic", "dilated", "large_padding", "mobilenet_dw")
     ]
