@@ -42,6 +42,7 @@ CASES = {
     "powers": (lambda x: (x**2, x**3, x.abs() ** 0.5, 2**x, (x.abs() + 1) ** x, x**-2), MATRIX),
     "activations": (each(F.relu, F.relu6, F.leaky_relu, F.elu, F.silu, F.mish, F.softplus, F.sigmoid), MATRIX),
     "more activations": (each(F.gelu, lambda x: F.gelu(x, approximate="tanh"), F.hardswish, F.hardsigmoid), MATRIX),
+    "clamps": (lambda x: (F.relu6(x * 4, inplace=True), F.hardtanh(x), F.hardtanh(x, -0.5, 0.5)), MATRIX),
     "binary": (each(torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum), MATRIX, (6,)),
     "scalars": (lambda x: (1 - x, torch.add(x, 2, alpha=3), 3 / x, x.clamp(min=0.1), x.clamp(-1, 0.5)), MATRIX),
     "comparisons": (each(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge), MATRIX, (6,)),

@@ -129,6 +129,7 @@ RULES |= {
     aten.minimum: pointwise("Min", 2),
     aten.clamp: pointwise(clamp, 3),
     aten.hardtanh: pointwise(clamp, 3),
+    aten.hardtanh_backward: pointwise(lambda dy, x, least, most: where(x <= least, 0, where(x >= most, 0, dy)), 2),
     aten.leaky_relu: pointwise(lambda x, slope: onnx("LeakyRelu", x, alpha=float(slope))),
     aten.hardswish: pointwise("HardSwish"),
     aten.silu: pointwise("Swish"),
