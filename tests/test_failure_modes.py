@@ -75,3 +75,9 @@ def test_a_team_smaller_than_planned_writes_everything(result, rng, env):
     body = "c = Conv(x, w) r = Relu(c) y = Conv(r, w)"
     serial = result(body, x, "--threads", 1, w=w)
     np.testing.assert_array_equal(result(body, x, "--threads", 8, env=env, w=w), serial)
+
+
+@pytest.mark.parametrize("scale", [INF, -INF])
+def test_an_infinite_scale_is_not_folded_into_weights(result, scale):
+    y = result("p = MatMul(x, w) y = Mul(p, c)", ones(1, 2), w=np.float32([[2, 1], [-1, -2]]), c=np.float32(scale))
+    np.testing.assert_array_equal(y, [[scale, -scale]])

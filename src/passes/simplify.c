@@ -66,7 +66,8 @@ static Value simplify_mul(Graph *g, Value a, Value b) {
     if (is_op(b, OP_SIGMOID) && b->in[0] == a) return unary(g, OP_SILU, a);
     Value x = gelu_argument(a, b);
     if (x) return unary(g, OP_GELU, x);
-    if (!is_channel_constant(b, a)) return KEEP;
+    /* Infinite weights of both signs would sum to NaN. */
+    if (!is_channel_constant(b, a) || equals(b, INFINITY) || equals(b, -INFINITY)) return KEEP;
     if (is_product(a)) return scaled_product(g, a, b);
     int i = biased_product(a);
     return i < 0 ? KEEP : add(g, scaled_product(g, a->in[i], b), mul(g, a->in[1 - i], b));
