@@ -103,7 +103,7 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
     Cost cost = node.offer->cost(&node, &all);
     /* Scratch pushes as much out of the cache, and back in. */
     double eviction = 2 / machine->shared_bandwidth;
-    double seconds = cost.seconds, price = (double)cost.scratch * eviction;
+    double seconds = cost.seconds, price = 0;
     if (scratch_price > 0) price += (double)least_room(&node) * scratch_price;
     for (int i = 0; i < node.n_core; i++)
         if (needs_copy(&node, proposal, i)) seconds += 2 * (double)node_bytes(node.in[i]) / machine->shared_bandwidth;
@@ -120,7 +120,7 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
         if (proposal->pack.run && !node.in[1]->constant) seconds += fetching;
         price += weights * seconds_per_byte[preferences->weight_thrift];
     }
-    bid->seconds = seconds;
+    bid->seconds = seconds + (double)cost.scratch * eviction;
     bid->price = price;
 }
 
