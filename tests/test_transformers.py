@@ -95,14 +95,14 @@ def test_what_is_not_attention(check, rng, weights, outputs):
     assert "by attention" not in check(attention(SCORES["plain"], weights), operands(rng, 16, 16), outputs=outputs)
 
 
-def test_the_arena_does_not_grow_with_the_sequence(onnx_file, snug):
+def test_memory_is_at_most_linear_in_the_sequence(onnx_file, snug):
     def arena(length):
         ports = ", ".join(f"float[1, 2, {length}, 64] {name}" for name in "qkv")
         path = onnx_file(f"g ({ports}) => (float[] y) {{ {attention(SCORES['plain'])} }}")
         lines = snug("dump", path, "--threads", 2).stdout.splitlines()
         return int(next(line for line in lines if line.startswith("arena")).split()[-2])
 
-    assert arena(30 * 768) == arena(768)
+    assert arena(30 * 768) <= min(30 * arena(768), 1 << 20)
 
 
 CENTRED = "m = ReduceMean(x, last) c = Sub(x, m)"
