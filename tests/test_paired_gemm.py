@@ -48,6 +48,13 @@ def test_zero_rows_and_columns_give_zero(product, rng):
 
 
 @pytest.mark.parametrize("isa", ISAS)
+def test_a_filter_bank_keeps_zeros_and_small_sums(product, rng, isa):
+    x = np.maximum(rng.standard_normal((M, K)), 0) * np.logspace(0, -8, K)
+    w = np.maximum(1 - abs(np.arange(K)[:, None] - np.linspace(0, K, N)) / 2, 0)
+    np.testing.assert_allclose(*product(x, w, isa), rtol=1e-5)
+
+
+@pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("poisoned", ["x", "w"])
 def test_infinities_land_where_the_direct_formula_puts_them(product, rng, poisoned, isa):
     x, w = rng.standard_normal((M, K)), rng.standard_normal((K, N))

@@ -11,7 +11,7 @@
  * products, and the weights as [k][quarter][width]. */
 typedef struct {
     float factors[4 * PAIRED_QUARTER];
-    _Alignas(SNUG_ALIGNMENT) float pairs; /* 0 if a weight is not finite */
+    _Alignas(SNUG_ALIGNMENT) float pairs; /* 0 if a weight is not finite, or if is_selection() */
 } Header;
 
 enum { HEADER_FLOATS = sizeof(Header) / sizeof(float) };
@@ -75,6 +75,20 @@ static void balance_panel(const Panels *p, float *part, int64_t rows, const doub
     for (int64_t j = 0; j < p->width; j++) scales[p->width + j] = (float)products[j];
 }
 
+/* Sparse weights with no negative one select or average, like a filter bank. Their sums have to be exactly 0, or stay
+ * above it, where a root or a logarithm follows; the pairs' rounding errors would give them either sign. */
+static bool is_selection(const Job *job, const Panels *p, int64_t part, int64_t rows) {
+    int64_t positive = 0;
+    for (int64_t panel = 0; panel < panels_per_group(p); panel++) {
+        const float *weights = weights_of(p, part_at(p, job->out, panel, part));
+        for (int64_t i = 0; i < rows * p->width; i++) {
+            if (weights[i] < 0) return false;
+            positive += weights[i] > 0;
+        }
+    }
+    return positive && 4 * positive <= 3 * rows * p->columns;
+}
+
 static void pack_part(const Job *job, const Panels *p, int64_t part) {
     int64_t quarter = quarter_of(p, part), rows = 4 * quarter;
     double shrink[4 * PAIRED_QUARTER] = {0};
@@ -82,7 +96,7 @@ static void pack_part(const Job *job, const Panels *p, int64_t part) {
         copy_part(job, p, panel, part);
         add_row_squares(p, weights_of(p, part_at(p, job->out, panel, part)), rows, shrink);
     }
-    Header header = {.pairs = 1};
+    Header header = {.pairs = is_selection(job, p, part, rows) ? 0 : 1};
     for (int64_t row = 0; row < rows; row++) {
         if (!(shrink[row] < 0x1p200)) header.pairs = 0;
         float scale = header.factors[row % 4 * quarter + row / 4] =
