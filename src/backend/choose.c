@@ -143,6 +143,7 @@ const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferen
 /* Timings count only if the cost model's own choice has one: they may all be of slower solvers than a new one. */
 static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, int choice,
                               const char *forced) {
+    enum { MOST_LAYERS_AFTER_ROUGH = 24 }; /* each may magnify an error */
     Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
     Pool *bids = pool_child(pool); /* the losers' states would outweigh the graph */
     for (Candidate c = {0}; next_candidate(&c);) {
@@ -155,6 +156,7 @@ static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *p
             continue;
         Bid bid = {.measured = measured, .candidate = c};
         if (ask_solver(bids, node, preferences, c, &bid.proposal)) continue;
+        if (bid.proposal.is_rough && !forced && preferences->layers_after[node->id] > MOST_LAYERS_AFTER_ROUGH) continue;
         appraise(*node, &bid, preferences, choice);
         if (bid.seconds + bid.price < modelled.seconds + modelled.price && (forced || !c.solver->on_request))
             modelled = bid;
@@ -199,7 +201,21 @@ static Value choose(Graph *g, Value node, void *context) {
     return KEEP;
 }
 
+/* The most convolutions on any path from each node to an output. */
+static const int *count_layers_after(const Graph *g) {
+    int *layers = NEW(g->pool, int, g->n_nodes);
+    for (int id = g->n_nodes - 1; id >= 0; id--) {
+        const Node *node = g->nodes[id];
+        for (int i = 0; i < node->n_in; i++)
+            layers[node->in[i]->id] = (int)max64(layers[node->in[i]->id], layers[id] + (node->prim == PRIM_CONV));
+    }
+    return layers;
+}
+
 void choose_solvers(Graph *g, const Preferences *preferences) {
     if (preferences->forced) check_solver_name(g->pool, preferences->forced);
-    rewrite(g, choose, (void *)preferences);
+    sweep(g);
+    Preferences own = *preferences;
+    own.layers_after = count_layers_after(g);
+    rewrite(g, choose, &own);
 }

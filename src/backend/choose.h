@@ -17,6 +17,7 @@ typedef struct {
     int n_thrifts;
     const TuningDb *tuning;     /* or NULL */
     const char *tuning_machine; /* as its keys describe `cpu` */
+    const int *layers_after;    /* by node id; choose_solvers() fills it in */
     Choices repeated;           /* that are made again, in place of `forced` */
 } Preferences;
 

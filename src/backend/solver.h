@@ -23,6 +23,7 @@ typedef struct {
 /* A step other than a map always has a result with dense rows. */
 typedef struct {
     Offer offer;
+    bool is_rough;         /* its rounding errors are about ten times those of direct sums */
     uint32_t dense_inputs; /* bit i: input i needs dense rows too, and is copied if it lacks them */
 
     /* If `pack.run` is set, a step with this offer turns input 1 into an f32 tensor of shape `packed`, which the solver

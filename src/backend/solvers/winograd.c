@@ -137,6 +137,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
         grain.dim[own] = s->tiling.tile[axis] * geometry.spacing[axis];
     set_offer(proposal, grain, cost, winograd_fill, s);
     proposal->dense_inputs = 1;
+    proposal->is_rough = form->axis[0].points + form->axis[1].points > 12;
     proposal->offer.overwrites = overwritable_addend(&epilogue);
     return NULL;
 }
