@@ -81,3 +81,10 @@ def test_a_team_smaller_than_planned_writes_everything(result, rng, env):
 def test_an_infinite_scale_is_not_folded_into_weights(result, scale):
     y = result("p = MatMul(x, w) y = Mul(p, c)", ones(1, 2), w=np.float32([[2, 1], [-1, -2]]), c=np.float32(scale))
     np.testing.assert_array_equal(y, [[scale, -scale]])
+
+
+def test_one_hot_rows_pick_their_weights_exactly(run, onnx_file, rng):
+    table = rng.integers(-1000, 1000, (256, 256)).astype(np.float32)
+    picks = rng.integers(0, 256, 300)
+    model = onnx_file("g (float[300,256] x) => (float[300,256] y) { y = MatMul(x, w) }", w=table)
+    np.testing.assert_array_equal(run(model, {"x": np.eye(256, dtype=np.float32)[picks]})["y"], table[picks])

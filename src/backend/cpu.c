@@ -39,9 +39,6 @@ const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
     if (threads < 0 || threads > MAX_THREADS) fail(pool, SNUG_INVALID, "threads must be from 1 to %d", MAX_THREADS);
     Cpu *cpu = NEW(pool, Cpu, 1);
     cpu->kernels = best_kernels(pool, isa ? isa : getenv("SNUG_ISA"));
-#ifdef __x86_64__
-    cpu->has_spare_adders = cpu->kernels != &kernels_baseline && __builtin_cpu_is("amd");
-#endif
     cpu->machine = (Machine){
         .threads = threads ? threads : usable_threads(),
         .private_cache = clamp64(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20),

@@ -7,7 +7,6 @@
 typedef struct {
     const Kernels *kernels;
     Machine machine;
-    bool has_spare_adders; /* vector additions do not take turns with multiply-adds */
 } Cpu;
 
 /* The cost model counts cycles of a core that starts two vector multiply-adds in each. It times nothing, so that the

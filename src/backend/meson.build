@@ -1,5 +1,4 @@
 sources += files(
-  'solvers/pairs.c',
   'solvers/lookahead.c',
   'solvers/winograd_fill.c',
   'solvers/winograd_repair.c',

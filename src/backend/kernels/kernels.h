@@ -49,24 +49,6 @@ typedef struct {
     const void *upcoming; /* as much memory as b, to bring into L2 meanwhile */
 } ByteGemm;
 
-enum { PAIRED_QUARTER = 64, MAX_PANEL_WIDTH = 64 };
-
-/* Part of a row of a, in four equal quarters, of which the first two are paired. */
-typedef struct {
-    _Alignas(SNUG_ALIGNMENT) float quarters[4][PAIRED_QUARTER];
-    float scale, products; /* it was divided by the one; the other sums the products of its pairs */
-    bool is_plain;         /* it is not finite, or too large or small to scale, and so is not paired after all */
-} PairedRow;
-
-/* A Gemm with these rows for a. `depth` is that of a quarter, b is [k][quarter][b_step], and b's columns have a scale
- * and products as the rows do. */
-typedef struct {
-    Gemm gemm;
-    const PairedRow *rows;
-    const float *scales, *products;
-    bool has_plain_rows;
-} PairedGemm;
-
 /* A line of pixels whose channels are dense, each computed from a window of `n_rows` input rows. If the window and
  * its strides are square there may be a second line, whose rows start `stride` later. */
 typedef struct {
@@ -186,9 +168,6 @@ typedef struct {
     void (*gemm)(const Gemm *gemm);
     /* For each channel, the position of the first maximum or NaN; -1 if there are no contenders. */
     void (*winners)(const Contenders *contenders, int64_t channels, int64_t *out);
-    /* Prepares a[k] * factors[k]. False if the row is plain, as it always is unless it `pairs`. */
-    bool (*pair_row)(const float *a, const float *factors, int64_t quarter, bool pairs, PairedRow *row);
-    void (*paired_gemm)(const PairedGemm *paired);
     void (*depthwise)(const WindowRow *row);
     void (*pool)(const WindowRow *row, Opcode op); /* OP_ADD or OP_MAX; no weights and no finish */
     const WinogradForm *winograd_forms;            /* ends with an empty one */

@@ -5,7 +5,6 @@ kernel_sources = files(
   'gemm.c',
   'groups.c',
   'map.c',
-  'pairs.c',
   'rows.c',
   'table.c',
   'weights.c',

@@ -148,8 +148,6 @@ void KERNEL(byte_gemm)(const ByteGemm *gemm);
 void KERNEL(group_gemm)(const GroupGemm *gemm);
 void KERNEL(group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);
 void KERNEL(winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point);
-bool KERNEL(pair_row)(const float *a, const float *factors, int64_t quarter, bool pairs, PairedRow *row);
-void KERNEL(paired_gemm)(const PairedGemm *paired);
 void KERNEL(depthwise)(const WindowRow *row);
 void KERNEL(pool)(const WindowRow *row, Opcode op);
 void KERNEL(winners)(const Contenders *contenders, int64_t channels, int64_t *out);

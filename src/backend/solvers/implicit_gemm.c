@@ -1,5 +1,4 @@
-/* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied,
- * except that variant 1 prepares rows for the paired GEMM. */
+/* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied. */
 #include "backend/solvers/geometry.h"
 
 typedef struct {
@@ -10,7 +9,6 @@ typedef struct {
 
 typedef struct {
     const float **rows;
-    PairedRow *paired;
     void *registers;
 } Scratch;
 
@@ -18,8 +16,7 @@ static Scratch scratch_for(const ImplicitGemm *s, const Box *box, Workspace *wor
     const Panels *p = &s->geometry.panels;
     int64_t count = min64(s->block_rows, rows_of(box));
     const float **rows = TAKE(workspace, const float *, (p->taps * count));
-    PairedRow *paired = p->pairing_gain ? TAKE(workspace, PairedRow, count) : NULL;
-    return (Scratch){rows, paired, take_registers(&s->epilogue, workspace)};
+    return (Scratch){rows, take_registers(&s->epilogue, workspace)};
 }
 
 static Cost cost(const Node *node, const Box *box) {
@@ -42,7 +39,7 @@ static void fill_class(const Job *job, const PixelClass *class) {
     do {
         point_block(&windows, job->in, s->geometry.zeros, &blocks.block, scratch.rows);
         LeftOperand left = {NULL, scratch.rows, rows_of(&blocks.block), class->first_tap, class->n_taps};
-        multiply_block(job, &blocks.block, &s->geometry.panels, &s->epilogue, &left, scratch.paired);
+        multiply_block(job, &blocks.block, &s->geometry.panels, &s->epilogue, &left, NULL);
         run_tail(&s->epilogue, job, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
 }
@@ -58,10 +55,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     const char *why_not = find_geometry(problem, &s->geometry);
     if (why_not) return why_not;
     Panels *panels = &s->geometry.panels;
-    if (!problem->variant)
-        offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
-    else if ((why_not = offer_pairs(problem, panels, proposal)))
-        return why_not;
+    offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
     s->block_rows = clamp64(MAX_POINTERS / panels->taps, FEWEST_ROWS, block_rows(panels));
     set_offer(proposal, row_grain(problem->node, panels->groups > 1 ? panel_grain(panels) : panels->kernels->lanes),
               cost, run, s);
@@ -71,4 +65,4 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     return why_not;
 }
 
-const Solver implicit_gemm_solver = {"implicit_gemm", PRIM_CONV, .variants = 2, .propose = propose};
+const Solver implicit_gemm_solver = {"implicit_gemm", PRIM_CONV, .variants = 1, .propose = propose};

@@ -1,5 +1,4 @@
-/* Constant weights that all rows share are packed once. Any other right operand is packed a part at a time.
- * Variant 1 is the paired GEMM. */
+/* Constant weights that all rows share are packed once. Any other right operand is packed a part at a time. */
 #include "backend/solvers/panels.h"
 #include "backend/walk.h"
 
@@ -10,13 +9,12 @@ typedef struct {
 } Matmul;
 
 typedef struct {
-    void *spare;
+    float *spare;
     void *registers;
 } Scratch;
 
-static Scratch scratch_for(const Matmul *m, const Box *box, Workspace *workspace) {
-    void *spare = m->is_packed ? NULL : TAKE(workspace, float, spare_floats(&m->panels));
-    if (m->panels.pairing_gain) spare = TAKE(workspace, PairedRow, min64(block_rows(&m->panels), rows_of(box)));
+static Scratch scratch_for(const Matmul *m, Workspace *workspace) {
+    float *spare = m->is_packed ? NULL : TAKE(workspace, float, spare_floats(&m->panels));
     return (Scratch){spare, take_registers(&m->epilogue, workspace)};
 }
 
@@ -29,7 +27,7 @@ static int64_t rows_per_block(const Matmul *m, const Box *box) {
 static Cost cost(const Node *node, const Box *box) {
     const Matmul *m = state_of(node);
     Workspace workspace = {0};
-    scratch_for(m, box, &workspace);
+    scratch_for(m, &workspace);
     double seconds = multiply_seconds(node, box, &m->panels, 1) + tail_seconds(&m->epilogue, box);
     double vectors = (double)m->panels.depth * (double)ceil_div(length(columns_of(box)), m->panels.kernels->lanes);
     if (!m->is_packed) seconds += CYCLE * 4 * vectors * (double)ceil_div(rows_of(box), rows_per_block(m, box));
@@ -38,7 +36,7 @@ static Cost cost(const Node *node, const Box *box) {
 
 static bool run(const Job *job) {
     const Matmul *m = state_of(job->node);
-    Scratch scratch = scratch_for(m, job->box, &(Workspace){job->scratch});
+    Scratch scratch = scratch_for(m, &(Workspace){job->scratch});
     Blocks blocks = first_block(job->box, rows_per_block(m, job->box));
     do {
         multiply_block(job, &blocks.block, &m->panels, &m->epilogue, &(LeftOperand){job->in, .taps = 1}, scratch.spare);
@@ -63,18 +61,11 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
                          .width = panel_width(kernels, last_extent(node))};
     m->is_shared = volume(&b->shape) == m->panels.depth * m->panels.columns;
     m->is_packed = m->is_shared && b->constant;
-    const char *why_not = NULL;
-    if (problem->variant) {
-        why_not = m->is_packed ? offer_pairs(problem, &m->panels, proposal) : "has no constant weights to pair";
-        proposal->dense_inputs = 1;
-    } else if (m->is_packed) {
-        offer_pack(&m->panels, m->panels.width, proposal);
-    }
-    if (why_not) return why_not;
+    if (m->is_packed) offer_pack(&m->panels, m->panels.width, proposal);
     set_offer(proposal, row_grain(node, kernels->lanes), cost, run, m);
-    why_not = plan_epilogue(problem, true, &m->epilogue);
+    const char *why_not = plan_epilogue(problem, true, &m->epilogue);
     proposal->offer.overwrites = overwritable_addend(&m->epilogue);
     return why_not;
 }
 
-const Solver matmul_solver = {"gemm", PRIM_MATMUL, .variants = 2, .propose = propose};
+const Solver matmul_solver = {"gemm", PRIM_MATMUL, .variants = 1, .propose = propose};

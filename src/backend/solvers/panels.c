@@ -74,8 +74,7 @@ void replace_pack(Panels *p, int64_t size, bool (*run)(const Job *job), const vo
 
 /* Enough to spread the cost of a block, and of reading large weights again, and few enough to stay in cache. */
 int64_t block_rows(const Panels *p) {
-    enum { FEWEST_ROWS = 256, BLOCK_FLOATS = 32 << 10, PAIRED_ROWS = 112 };
-    if (p->pairing_gain) return PAIRED_ROWS;
+    enum { FEWEST_ROWS = 256, BLOCK_FLOATS = 32 << 10 };
     return max64(BLOCK_FLOATS / ((p->depth + p->columns) * p->groups), FEWEST_ROWS);
 }
 
@@ -101,7 +100,14 @@ static void multiply_runs(const Job *job, Runs *runs, const Epilogue *epilogue, 
             gemm->rows = left->rows + part->tap * left->tap_stride + row;
             gemm->a_row = part->depth;
         }
-        aim_gemm(gemm, job, runs, part->column, epilogue, part->is_first, part->is_last);
+        runs->at.dim[last] = part->column;
+        gemm->c = floats_at(job->out, offset_at(job->out, &runs->at));
+        if (part->is_first)
+            gemm->finish = finish_at(epilogue, job, &runs->at, runs->axis);
+        else
+            gemm->finish = (Finish){NULL, gemm->c, gemm->c_row};
+        gemm->finish.lo = part->is_last ? epilogue->lo : -INFINITY;
+        gemm->finish.hi = part->is_last ? epilogue->hi : INFINITY;
         epilogue->kernels->gemm(gemm);
         if (gemm->upcoming) gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
         row += runs->rows;
@@ -120,14 +126,10 @@ static void pack_part(const Job *job, const Panels *p, Shape at, Part *part, flo
 }
 
 void multiply_block(const Job *job, const Box *block, const Panels *p, const Epilogue *epilogue,
-                    const LeftOperand *left, void *spare) {
+                    const LeftOperand *left, float *spare) {
     Tensor stepped[] = {*job->out, epilogue->addend < 0 ? *job->out : job->in[epilogue->addend],
                         left->matrix ? *left->matrix : *job->out};
     Runs runs = first_run(block, stepped, COUNT(stepped));
-    if (p->pairing_gain && left->taps) {
-        multiply_pairs(job, &runs, columns_of(block), p, epilogue, left, spare);
-        return;
-    }
     int64_t n_runs = box_volume(&runs.rest), depth_step = ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
     int64_t tap_step = max64(DEPTH_BLOCK / p->depth, 1);
     Part part = {.gemm = {.m = runs.rows,
@@ -152,7 +154,7 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
                 part.gemm.depth = min64(depth_step, p->depth - k);
                 part.is_first = part.tap == 0 && k == 0;
                 part.is_last = part.tap + tap_step >= left->taps && k + depth_step >= p->depth;
-                if (spare && left->taps) {
+                if (spare) {
                     pack_part(job, p, runs.at, &part, spare);
                 } else {
                     int64_t floats = part.gemm.taps * part.gemm.depth * p->width;
@@ -190,12 +192,5 @@ double multiply_seconds(const Node *node, const Box *box, const Panels *p, doubl
     int64_t depth = (int64_t)ceil(taps * (double)p->depth), parts = max64(ceil_div(depth, DEPTH_BLOCK), 1);
     double calls = (double)rows / (double)run * (double)(groups * parts);
     double cycles = calls * gemm_cycles(p->kernels, run, columns / groups, p->width, ceil_div(depth, parts));
-    if (p->pairing_gain) {
-        enum { PER_PAIRED_ROW = 30, PER_PAIRED_VECTOR = 5, PER_PAIRED_SUM = 3 };
-        double row_parts = (double)rows * taps * (double)ceil_div(p->depth, 4 * PAIRED_QUARTER),
-               lanes = p->kernels->lanes;
-        cycles = cycles / p->pairing_gain + row_parts * (PER_PAIRED_ROW + PER_PAIRED_SUM * (double)columns / lanes) +
-                 PER_PAIRED_VECTOR * (double)(rows * depth) / lanes;
-    }
     return CYCLE * ((double)(PER_BLOCK * blocks) + cycles);
 }

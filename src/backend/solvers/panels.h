@@ -11,7 +11,6 @@ typedef struct {
     int depth_axis, column_axis;          /* of the source; the groups lie along its last axis */
     const int64_t *tap_order; /* each tap's row-major place among the source's; NULL for the same, -1 for zeros */
     int64_t width, size;      /* of a panel */
-    double pairing_gain;      /* how much faster the paired GEMM is; 0 if the panels are not for that */
 } Panels;
 
 /* A whole number of vectors that wastes few lanes, and gives threads equal shares. */
@@ -22,9 +21,6 @@ void offer_pack(Panels *panels, int64_t width, Proposal *proposal);
 
 /* After offer_pack: the solver packs panels of `size` floats itself. */
 void replace_pack(Panels *panels, int64_t size, bool (*run)(const Job *job), const void *state, Proposal *proposal);
-
-/* Like offer_pack, for the paired GEMM, which needs dense rows on the left. Returns why not, or NULL. */
-const char *offer_pairs(const Problem *problem, Panels *panels, Proposal *proposal);
 
 static inline int64_t panels_per_group(const Panels *p) { return ceil_div(p->columns, p->width); }
 
@@ -49,27 +45,10 @@ typedef struct {
 int64_t block_rows(const Panels *panels);
 
 /* Fills a block of the result, all but the tail of its epilogue. Input 1 is the pack, unless there is a `spare` of
- * spare_floats() in which to pack parts of it on the way; it must then be the same matrix for the whole block. Paired
- * panels need a PairedRow of `spare` for each row of the block. */
+ * spare_floats() in which to pack parts of it on the way; it must then be the same matrix for the whole block. */
 void multiply_block(const Job *job, const Box *block, const Panels *panels, const Epilogue *epilogue,
-                    const LeftOperand *left, void *spare);
+                    const LeftOperand *left, float *spare);
 int64_t spare_floats(const Panels *panels);
-
-void multiply_pairs(const Job *job, Runs *runs, Span columns, const Panels *panels, const Epilogue *epilogue,
-                    const LeftOperand *left, PairedRow *rows);
-
-/* Points a GEMM at the result of the current run. Parts of the depth after the first add to what is there. */
-static inline void aim_gemm(Gemm *gemm, const Job *job, Runs *runs, int64_t column, const Epilogue *epilogue,
-                            bool is_first, bool is_last) {
-    runs->at.dim[runs->at.rank - 1] = column;
-    gemm->c = floats_at(job->out, offset_at(job->out, &runs->at));
-    if (is_first)
-        gemm->finish = finish_at(epilogue, job, &runs->at, runs->axis);
-    else
-        gemm->finish = (Finish){NULL, gemm->c, gemm->c_row};
-    gemm->finish.lo = is_last ? epilogue->lo : -INFINITY;
-    gemm->finish.hi = is_last ? epilogue->hi : INFINITY;
-}
 
 /* Of one call of the microkernel per panel of `width`. */
 double gemm_cycles(const Kernels *kernels, int64_t rows, int64_t columns, int64_t width, int64_t depth);
