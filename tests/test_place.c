@@ -2,8 +2,8 @@
 #include "testing.h"
 
 #include "dice.h"
-#include "passes/packing.h"
-#include "passes/place.h"
+#include "passes/memory/packing.h"
+#include "passes/memory/place.h"
 
 static bool collide(const Item *a, const Item *b) {
     return max64(a->life.lo, b->life.lo) < min64(a->life.hi, b->life.hi) &&

@@ -3,7 +3,7 @@
 
 #include "dice.h"
 #include "graph/builders.h"
-#include "passes/schedule.h"
+#include "passes/memory/schedule.h"
 
 /* Only sizes and edges matter here. */
 static Value step(Graph *g, int64_t bytes, Value a, Value b) {

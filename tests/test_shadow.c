@@ -2,7 +2,7 @@
 #include "testing.h"
 
 #include "dice.h"
-#include "passes/shadow.h"
+#include "passes/memory/shadow.h"
 
 enum { SIZE = 2048 };
 

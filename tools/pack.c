@@ -5,7 +5,7 @@
 #include "args.h"
 #include "base/units.h"
 #include "formats/csv.h"
-#include "passes/packing.h"
+#include "passes/memory/packing.h"
 
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 

@@ -5,7 +5,7 @@
 typedef int16_t vi16 __attribute__((vector_size(sizeof(vf32))));
 typedef uint16_t vh16 __attribute__((vector_size(sizeof(vf32))));
 
-enum { MOST_ROWS = 6, WIDENED_ROWS = 4, CACHE_LINE = 64 };
+enum { MOST_ROWS = 6, WIDENED_ROWS = 4 };
 
 /* Without an instruction for it, the even and the odd bytes are widened and multiplied in turn. */
 INLINE vf32 add_quads(vf32 sum, vf32 a, vf32 b, bool natively) {

@@ -105,6 +105,17 @@ INLINE float combine_lanes(Opcode op, vf32 x) {
     return x[0];
 }
 
+enum { CACHE_LINE = 64 };
+
+INLINE void prefetch_tile(const float *row, int64_t stride, int rows, int vectors, bool for_writing) {
+    UNROLL for (int i = 0; i < rows; i++) {
+        UNROLL for (int j = 0; j < vectors * LANES; j += CACHE_LINE / sizeof *row) for_writing
+            ? __builtin_prefetch(row + j, 1)
+            : __builtin_prefetch(row + j);
+        ADVANCE(row, stride);
+    }
+}
+
 /* Finishes the first `filled` rows of a tile of `rows` by `vectors` sums, and stores them. The last vector has `last`
  * lanes. `bias` and `addend` are the finish's, moved to the tile. */
 INLINE void finish_tile(vf32 *sums, int rows, int filled, int vectors, int last, const Finish *finish,

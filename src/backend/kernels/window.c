@@ -1,5 +1,5 @@
 /* Windows that treat each channel alone: depthwise convolution and pooling. */
-#include "backend/kernels/tiles.h"
+#include "backend/kernels/simd.h"
 
 /* Networks halve 224 pixels down to 7. */
 enum { PIXELS = 7, MAX_TAPS = 7 };

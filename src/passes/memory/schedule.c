@@ -1,10 +1,10 @@
 /* Any stretch of a valid order can be rearranged without changing what is live at its ends. So the order is cut into
  * stretches, and each is searched by dynamic programming over the sets of finished jobs. */
-#include "passes/schedule.h"
+#include "passes/memory/schedule.h"
 
 #include <stdlib.h>
 
-#include "passes/packing.h"
+#include "passes/memory/packing.h"
 
 enum {
     STRETCH = 64,          /* jobs, so that a set of them is a word */

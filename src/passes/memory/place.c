@@ -1,6 +1,6 @@
-#include "passes/place.h"
+#include "passes/memory/place.h"
 
-#include "passes/packing.h"
+#include "passes/memory/packing.h"
 
 static int64_t aligned_size(const Buffer *buffer) { return round_up(buffer->size, SNUG_ALIGNMENT); }
 

@@ -1,6 +1,6 @@
 /* What a conventional planner would need. It has views, concatenation in place and in-place pairs, but no chains. */
+#include "passes/memory/place.h"
 #include "passes/passes.h"
-#include "passes/place.h"
 
 /* By the id of a node that is no view. A part has its concatenation's buffer. */
 static Buffer **whole_tensors(Pool *pool, const Plan *plan) {

@@ -1,7 +1,7 @@
 /* Chooses among chains: a shortest path whose nodes are the gaps between steps, over the edges that fit in memory. */
 #include <math.h>
 
-#include "passes/memory.h"
+#include "passes/memory/planner.h"
 
 typedef struct {
     double seconds;

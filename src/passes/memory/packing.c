@@ -1,4 +1,4 @@
-#include "passes/packing.h"
+#include "passes/memory/packing.h"
 
 #include <stdlib.h>
 

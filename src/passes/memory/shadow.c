@@ -1,5 +1,5 @@
 /* Recursion here follows the levels of a region, so MAX_RANK bounds it. */
-#include "passes/shadow.h"
+#include "passes/memory/shadow.h"
 
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "passes/memory.h"
+#include "passes/memory/planner.h"
 
 static int64_t grains(const Node *step, const Box *box, int axis) {
     return ceil_div(length(box->axis[axis]), max64(step->offer->grain.dim[axis], 1));

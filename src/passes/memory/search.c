@@ -5,7 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "passes/packing.h"
+#include "passes/memory/packing.h"
 
 enum {
     UNPLACED = -1,

@@ -1,7 +1,7 @@
 /* Turns storages into buffers. Storages that are paired in place share one, whose class is that of the last: so a run
  * of in-place steps computes straight into the caller's output or the persistent block. */
-#include "passes/memory.h"
-#include "passes/place.h"
+#include "passes/memory/place.h"
+#include "passes/memory/planner.h"
 
 int add_buffer(Draft *d, Buffer buffer) {
     APPEND(d->pool, d->plan->buffers, d->plan->n_buffers, buffer);

@@ -1,6 +1,6 @@
 /* Finds the storage of every value, and each storage's class. A view lies in its input, and a part in its
  * concatenation. */
-#include "passes/memory.h"
+#include "passes/memory/planner.h"
 
 static int count_aligned_axes(const Node *node, const Node *root, int64_t offset) {
     int axis = 0;

@@ -1,8 +1,8 @@
 /* Runs the memory passes, and searches for the plan that suits the limits. */
 #include <math.h>
 
-#include "passes/memory.h"
-#include "passes/schedule.h"
+#include "passes/memory/planner.h"
+#include "passes/memory/schedule.h"
 
 static Block make_block(Draft *d, const Sequence *sequence, const Chains *cover) {
     Course *courses = NEW(d->pool, Course, cover->count);

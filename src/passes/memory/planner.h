@@ -1,4 +1,4 @@
-/* What the memory passes share. plan.c runs them: alias, chain, bands, in-place, buffers, tasks. */
+/* What the memory passes share. plan.c runs them: schedule, alias, chain, cover, bands, buffers, tasks, place. */
 #pragma once
 
 #include "passes/passes.h"

@@ -1,5 +1,5 @@
 /* A result may be stored over a value of the same layout, if no element of that is read after it is overwritten. */
-#include "passes/memory.h"
+#include "passes/memory/planner.h"
 
 static bool same_layout(const Node *a, const Node *b) {
     return dtypes[a->dtype].bits == dtypes[b->dtype].bits && same_shape(&a->shape, &b->shape) &&

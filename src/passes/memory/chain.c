@@ -5,7 +5,7 @@
  * bands.c finds the true sizes for the chains that are taken. */
 #include <math.h>
 
-#include "passes/memory.h"
+#include "passes/memory/planner.h"
 
 enum { BAND_AXES = 3, BAND_SIZES = 6, SMALLEST_BAND = 28, BANDINGS = BAND_AXES * BAND_SIZES * 2, SIDES = 2 };
 

@@ -1,8 +1,8 @@
 /* Replays a plan on shadow memory, in which every buffer has its place and an address is a bit. Each phase is first
  * shown to be free of races, so one order of its lanes stands for all. The ports of an in-place pair share their
  * addresses here: what is safe then is safe apart too. */
+#include "passes/memory/shadow.h"
 #include "passes/passes.h"
-#include "passes/shadow.h"
 
 /* The value whose elements a node's are: its source if it is a view, the outermost concatenation if it is a part. */
 typedef struct {

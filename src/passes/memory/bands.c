@@ -1,5 +1,5 @@
 /* Orders a chain's bands by demand: a step runs when a later one needs its rows, and makes each row once. */
-#include "passes/memory.h"
+#include "passes/memory/planner.h"
 
 int64_t count_images(const Node *step, int axis) {
     int64_t images = 1;

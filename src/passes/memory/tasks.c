@@ -1,5 +1,5 @@
 /* Turns a course into the phases and tasks that the executor runs. */
-#include "passes/memory.h"
+#include "passes/memory/planner.h"
 
 enum { UNSET = -1 };
 

@@ -1,5 +1,5 @@
 /* Greedy placement, in close to linear time however many items are live at once. */
-#include "passes/packing.h"
+#include "passes/memory/packing.h"
 
 /* Addresses in use, as sorted spans that do not touch. */
 typedef struct {
