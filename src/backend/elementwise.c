@@ -106,6 +106,7 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
         SWAP(across, down);
         SWAP(columns, rows);
     }
+    bool copies = result == 1 && !first && is_plain_copy(job->node);
     Matrix matrices[MAX_OPERANDS + 2], *out = &matrices[result];
     Shape at = box_start(box);
     do {
@@ -113,10 +114,9 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
             matrices[t - job->in] =
                 (Matrix){(char *)t->data + offset_at(t, &at) * (dtypes[t->dtype].bits / 8),
                          down < 0 ? 0 : t->strides[down], across < 0 ? 1 : t->strides[across], t->dtype};
-        if (is_plain_copy(job->node) && dtypes[out->dtype].bits == 32)
+        if (copies && dtypes[out->dtype].bits == 32)
             e->kernels->copy(out, matrices, rows, columns);
-        else if (is_plain_copy(job->node) && across >= 0 && job->out->strides[across] == 1 &&
-                 job->in->strides[across] == 1)
+        else if (copies && across >= 0 && job->out->strides[across] == 1 && job->in->strides[across] == 1)
             copy_dense_rows(out, matrices, rows, columns);
         else
             e->kernels->map(e->tail, matrices, out, rows, columns, registers);

@@ -57,6 +57,7 @@ Value add_node(Graph *g, Node node) {
     if (!node.origin) node.origin = g->origin;
     node.id = g->n_nodes;
     node.uses = 0;
+    g->is_swept = false;
     Value added = pool_copy(g->pool, &node, 1, sizeof node);
     APPEND(g->pool, g->nodes, g->n_nodes, added);
     return added;

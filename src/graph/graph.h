@@ -168,6 +168,7 @@ typedef struct {
     int n_nodes;
     Port *inputs, *outputs;
     int n_inputs, n_outputs;
+    bool is_swept;               /* no node has been added or replaced since sweep() */
     const char *origin;          /* given to the nodes that are being added */
     struct Evaluated *evaluated; /* what evaluate() has worked out */
     Choices choices;

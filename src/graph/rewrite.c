@@ -15,6 +15,7 @@ void sweep(Graph *g) {
         g->nodes[kept++] = node;
     }
     g->n_nodes = kept;
+    g->is_swept = true;
 }
 
 typedef struct {
@@ -49,7 +50,7 @@ static Value apply(Graph *g, Rule rule, void *context, Value node, Value const *
 }
 
 void rewrite(Graph *g, Rule rule, void *context) {
-    sweep(g);
+    if (!g->is_swept) sweep(g);
     Pool *pool = pool_child(g->pool);
     Worklist list = {.pool = pool};
     Value *old = g->nodes, *replacements = NEW(pool, Value, g->n_nodes);
@@ -66,8 +67,9 @@ void rewrite(Graph *g, Rule rule, void *context) {
         }
         result->uses += node->uses;
         release(&list, node);
+        g->is_swept = false;
     }
     for (int i = 0; i < g->n_outputs; i++) g->outputs[i].value = replacements[g->outputs[i].value->id];
     pool_free(pool);
-    sweep(g);
+    if (!g->is_swept) sweep(g);
 }

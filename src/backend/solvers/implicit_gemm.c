@@ -24,8 +24,8 @@ static Cost cost(const Node *node, const Box *box) {
     Workspace workspace = {0};
     scratch_for(s, box, &workspace);
     double taps = (double)s->geometry.panels.taps / (double)s->geometry.n_classes;
-    double pointers =
-        taps * (double)rows_of(box) * (double)(1 + length(columns_of(box)) / panel_grain(&s->geometry.panels));
+    int64_t panels = 1 + length(columns_of(box)) / panel_grain(&s->geometry.panels);
+    double pointers = taps * (double)rows_of(box) * (double)panels;
     return (Cost){multiply_seconds(node, box, &s->geometry.panels, taps) + CYCLE * pointers +
                       tail_seconds(&s->epilogue, box),
                   workspace.bytes};

@@ -50,6 +50,7 @@ void add_output(Graph *g, const snug_tensor *tensor, Value x) {
             port.tensor.name);
     port.tensor.any_layout = tensor->any_layout && !tensor->strided;
     port.value = x;
+    g->is_swept = false;
     APPEND(g->pool, g->outputs, g->n_outputs, port);
 }
 

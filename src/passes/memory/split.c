@@ -9,10 +9,10 @@ static int64_t grains(const Node *step, const Box *box, int axis) {
 }
 
 /* The first piece is the largest. */
-Box piece_of(const Node *step, const Box *box, const Shape *split, int64_t index) {
+Box piece_of(const Node *step, const Box *box, const Shape *pieces, int64_t index) {
     Box piece = *box;
-    for (int axis = box->rank - 1; axis >= 0; index /= split->dim[axis--]) {
-        int64_t count = split->dim[axis], which = index % count;
+    for (int axis = box->rank - 1; axis >= 0; index /= pieces->dim[axis--]) {
+        int64_t count = pieces->dim[axis], which = index % count;
         if (count == 1) continue;
         int64_t total = grains(step, box, axis), grain = step->offer->grain.dim[axis];
         Span whole = box->axis[axis];
