@@ -1,5 +1,7 @@
 #include "api/pipeline.h"
 
+#include <stdlib.h>
+
 #include "backend/tuning_keys.h"
 #include "base/units.h"
 #include "passes/passes.h"
@@ -32,7 +34,10 @@ const char *pass_name(int index) { return index < COUNT(passes) ? passes[index].
 
 static Graph *lower(Pool *pool, Source source, const Preferences *preferences, int count) {
     Graph *g = source.make(pool, source.context);
-    for (int i = 0; i < count; i++) passes[i].run ? passes[i].run(g) : passes[i].choose(g, preferences);
+    for (int i = 0; i < count; i++) {
+        if (passes[i].run == insert_copies && source.recomputes) recompute_maps(g);
+        passes[i].run ? passes[i].run(g) : passes[i].choose(g, preferences);
+    }
     return g;
 }
 
@@ -106,7 +111,7 @@ static bool raise_thrift(const Plan *plan, const PlanOptions *options, uint8_t *
 static Attempt meet_limits(Pool *pool, Source source, Preferences preferences, const PlanOptions *options) {
     enum { MAX_ROUNDS = 2 * THRIFTIEST };
     Attempt best = make_attempt(pool, source, &preferences, options);
-    if (preferences.repeated.count && !best.excess) return best;
+    if (preferences.repeated.count == best.plan->graph->choices.count && !best.excess) return best;
     preferences.repeated = (Choices){0};
     preferences.n_thrifts = best.plan->graph->choices.count;
     uint8_t *thrift = NEW(pool, uint8_t, preferences.n_thrifts);
@@ -144,13 +149,32 @@ static Attempt find_plan(Pool *pool, Source source, const Preferences *preferenc
     return best;
 }
 
+/* Tries the same search with recomputation, if the limit cost anything and the graph has something to recompute. */
+static Attempt try_recomputing(Pool *pool, Source source, const Preferences *preferences, PlanOptions limits,
+                               Attempt best) {
+    bool wants_least = limits.arena_limit == SNUG_SMALLEST;
+    if (!wants_least && !best.excess && !best.plan->crowded) return best;
+    int before = 0;
+    while (passes[before].run != insert_copies) before++;
+    Pool *probe = pool_child(pool);
+    source.recomputes = recompute_maps(lower(probe, source, preferences, before));
+    pool_free(probe);
+    if (!source.recomputes) return best;
+    Attempt other = find_plan(pool, source, preferences, limits);
+    if (wants_least) {
+        int64_t saved = best.plan->main.arena_bytes - other.plan->main.arena_bytes;
+        (saved > 0 ? &best : &other)->excess += llabs(saved);
+    }
+    return keep_better(best, other);
+}
+
 const Plan *make_plan(Pool *pool, Source source, const snug_options *options) {
     Pool *reading = pool_child(pool);
     const TuningDb *db = source.is_being_tuned ? &(TuningDb){0} : open_tuning_db(reading);
     Preferences preferences = preferences_of(pool, options, source.is_being_tuned || has_timings(db) ? db : NULL);
     PlanOptions limits = {options->planner, options->arena_limit, options->memory_limit, options->no_chains,
                           preferences.cpu->machine};
-    Attempt best = find_plan(pool, source, &preferences, limits);
+    Attempt best = try_recomputing(pool, source, &preferences, limits, find_plan(pool, source, &preferences, limits));
     if (best.excess) fail_over_limit(pool, options, best.plan);
     verify_plan(pool, best.plan);
     if (db->warning) best.plan->warning = pool_printf(pool, "%s", db->warning);

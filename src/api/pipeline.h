@@ -10,6 +10,7 @@ typedef struct {
     Graph *(*make)(Pool *pool, const void *context);
     const void *context;
     bool is_being_tuned; /* steps get their keys, but stored timings are not read */
+    bool recomputes;     /* cheap values, to meet a limit */
     Choices choices;     /* of a saved program, which stand if they still meet the limits */
 } Source;
 

@@ -147,6 +147,7 @@ static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *p
     Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
     Pool *bids = pool_child(pool); /* the losers' states would outweigh the graph */
     for (Candidate c = {0}; next_candidate(&c);) {
+        if (c.solver->prim != node->prim && c.solver != &reference_solver) continue;
         double measured = node->problem && c.solver->prim == node->prim
                               ? stored_seconds(preferences->tuning, node->problem, candidate_key(bids, c))
                               : 0;

@@ -1,4 +1,5 @@
 sources += files(
+  'recompute.c',
   'attention.c',
   'convolutions.c',
   'copies.c',

@@ -30,6 +30,9 @@ void fuse(Graph *g);
 /* Joins a product, its softmax and the product with that into one step. */
 void fuse_attention(Graph *g);
 
+/* Computes maps again for their late readers, which costs time and may lower the peak. False if it changed nothing. */
+bool recompute_maps(Graph *g);
+
 /* Adds the copies without which values could not live where they must. Afterwards every view has true strides, each
  * part of a concatenation can be computed in place, and each output port has a value of its own that can be computed
  * in the caller's buffer. */
