@@ -125,7 +125,6 @@ static Attempt meet_limits(Pool *pool, Source source, Preferences preferences, c
     return best;
 }
 
-/* This does not depend on the limits' sizes, so the size that a failure states is one that succeeds. */
 static Attempt make_smallest(Pool *pool, Source source, Preferences preferences, PlanOptions options) {
     preferences.scratch_thrift = THRIFTIEST;
     preferences.weight_thrift = options.memory_limit ? THRIFTIEST : 0;
@@ -133,18 +132,26 @@ static Attempt make_smallest(Pool *pool, Source source, Preferences preferences,
     return make_attempt(pool, source, &preferences, &options);
 }
 
+/* The thriftiest plan sets the size. The search for a faster one of that size may also find a smaller one. */
+static Attempt find_smallest(Pool *pool, Source source, const Preferences *preferences, Choices repeated,
+                             PlanOptions limits) {
+    Attempt least = make_smallest(pool, source, *preferences, limits);
+    Preferences repeating = *preferences;
+    repeating.repeated = repeated;
+    limits.arena_limit = max64(least.plan->main.arena_bytes, 1);
+    return keep_better(meet_limits(pool, source, repeating, &limits), least);
+}
+
 static Attempt find_plan(Pool *pool, Source source, const Preferences *preferences, PlanOptions limits) {
+    if (limits.arena_limit == SNUG_SMALLEST) return find_smallest(pool, source, preferences, source.choices, limits);
     Preferences repeating = *preferences;
     repeating.repeated = source.choices;
-    if (limits.arena_limit == SNUG_SMALLEST) {
-        Attempt least = make_smallest(pool, source, *preferences, limits);
-        limits.arena_limit = max64(least.plan->main.arena_bytes, 1);
-        return keep_better(meet_limits(pool, source, repeating, &limits), least);
-    }
     Attempt best = meet_limits(pool, source, repeating, &limits);
     if (!best.excess) return best;
+    /* These do not depend on the limit's size, so what `min` reaches, or a failure states, succeeds as a limit. */
     pool_free(best.pool);
-    best = make_smallest(pool, source, *preferences, limits);
+    best = limits.memory_limit ? make_smallest(pool, source, *preferences, limits)
+                               : find_smallest(pool, source, preferences, (Choices){0}, limits);
     best.excess = max64(best.plan->main.arena_bytes - arena_allowance(&limits, best.plan), 0);
     return best;
 }
