@@ -1,5 +1,7 @@
 """Small inputs on which graph compilers and kernel libraries are known to go wrong."""
 
+import json
+
 import numpy as np
 import pytest
 from onednn_json import graph, op, run_graph, tensor
@@ -88,3 +90,17 @@ def test_one_hot_rows_pick_their_weights_exactly(run, onnx_file, rng):
     picks = rng.integers(0, 256, 300)
     model = onnx_file("g (float[300,256] x) => (float[300,256] y) { y = MatMul(x, w) }", w=table)
     np.testing.assert_array_equal(run(model, {"x": np.eye(256, dtype=np.float32)[picks]})["y"], table[picks])
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "baseline"])
+def test_rows_keep_their_order_when_the_batch_continues_the_width_in_memory(run, tmp_path, rng, isa):
+    def tensor(id, shape, **more):
+        return {"id": id, "dtype": "f32", "shape": shape, **more}
+
+    x = tensor(0, [3, 1, 5, 7], stride=[7, 105, 21, 1], layout_type="strided")
+    op = {"id": 0, "kind": "ConvTranspose", "opset": 17, "attrs": {"strides": {"type": "s64[]", "value": [2, 2]}}}
+    op |= {"inputs": [x, tensor(1, [1, 1, 2, 2])], "outputs": [tensor(2, [3, 1, 10, 14])]}
+    (tmp_path / "graph.json").write_text(json.dumps({"graph": [op]}))
+    inputs = {"0": rng.standard_normal((3, 1, 5, 7), np.float32), "1": rng.standard_normal((1, 1, 2, 2), np.float32)}
+    got = run("graph.json", inputs, "--solver", "narrow", "--isa", isa)["2"]
+    np.testing.assert_array_equal(got, np.kron(inputs["0"], inputs["1"]))

@@ -32,10 +32,10 @@ static int64_t take_axis(Box *rest, int axis) {
 int64_t take_line(Box *rest, int axis, const Tensor *tensors, int count) {
     int64_t line = take_axis(rest, axis);
     for (int outer = axis - 1; outer >= 0; outer--) {
-        bool continues = length(rest->axis[outer]) > 1;
-        for (int i = 0; i < count && continues; i++)
-            continues = tensors[i].strides[outer] == tensors[i].strides[axis] * line;
-        if (continues) line *= take_axis(rest, outer);
+        if (length(rest->axis[outer]) == 1) continue;
+        for (int i = 0; i < count; i++)
+            if (tensors[i].strides[outer] != tensors[i].strides[axis] * line) return line;
+        line *= take_axis(rest, outer);
     }
     return line;
 }

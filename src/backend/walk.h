@@ -14,8 +14,8 @@ typedef struct {
 Blocks first_block(const Box *box, int64_t rows);
 bool next_block(Blocks *blocks);
 
-/* Takes `axis` out of `rest`, with every other axis that continues it evenly in all the tensors, by leaving them length
- * 1. Returns the length of the line that they form. */
+/* Takes `axis` out of `rest`, with the axes before it for as long as they continue it evenly in all the tensors, by
+ * leaving them length 1. Returns the length of the line that they form, which is in row-major order. */
 int64_t take_line(Box *rest, int axis, const Tensor *tensors, int count);
 
 /* The rows of a box, in order, as runs that are evenly spaced in each of some tensors. */
