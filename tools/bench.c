@@ -64,10 +64,6 @@ static void start(Bench *bench, const Args *args, const snug_options *options) {
     bench->first_result = compiling + (seconds_now() - binding);
 }
 
-static int compare_doubles(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static void measure_median(Bench *bench) {
     double *times = NEW(bench->pool, double, MOST_RUNS), total = 0;
     while (bench->runs < LEAST_RUNS || (total < bench_seconds && bench->runs < MOST_RUNS)) {

@@ -6,10 +6,6 @@
 #include "backend/cpu.h"
 #include "base/units.h"
 
-static int rising(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 /* The multiply-adds of the direct formula. */
 static double products_of(const Node *step) {
     double results = (double)volume(&step->shape);
@@ -63,7 +59,7 @@ snug_status profile_program(const snug_program *program, const void *const *inpu
     EACH_NODE (node, g) {
         if (!is_step(node) || node->constant) continue;
         for (int i = 0; i < count; i++) samples[i] = runs[i][node->id];
-        qsort(samples, count, sizeof *samples, rising);
+        qsort(samples, count, sizeof *samples, compare_doubles);
         by_node_id[node->id] = profile_of(cpu, node, samples[count / 2]);
     }
     pool_free(pool);

@@ -9,3 +9,8 @@ bool parse_size(const char *text, int64_t *bytes);
 const char *size_text(Pool *pool, int64_t bytes); /* "640 B", "1.50 MiB" */
 
 double seconds_now(void); /* on a clock that never steps */
+
+/* For qsort, in rising order. */
+static inline int compare_doubles(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
