@@ -1,6 +1,6 @@
 """Times one peer on one file, in a process of its own, and prints JSON.
 
-Usage: engines.py ENGINE FILE INPUT.npy THREADS
+Usage: engines.py ENGINE FILE INPUTS THREADS, where INPUTS is a .npz of named arrays, or a .npy for the input "x".
 """
 
 import ctypes as C
@@ -18,22 +18,27 @@ import numpy as np
 
 PREFIX = os.environ.get("SNUG_PEERS", os.path.expanduser("~/.cache/snug-peers"))
 Built = tuple[Callable[[], object], dict]
+Arrays = dict[str, np.ndarray]
+
+
+class OpenvinoShape(C.Structure):
+    _fields_ = (("rank", C.c_int64), ("dims", C.POINTER(C.c_int64)))
 
 
 # Each engine loads its library and returns a function that compiles the file and returns (run, extra figures).
-def onnxruntime(path: str, x: np.ndarray, threads: int) -> Callable[[], Built]:
+def onnxruntime(path: str, inputs: Arrays, threads: int) -> Callable[[], Built]:
     import onnxruntime as ort
 
     def build() -> Built:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return lambda: session.run(None, {"x": x}), {}
+        return lambda: session.run(None, inputs), {}
 
     return build
 
 
-def openvino(path: str, x: np.ndarray, threads: int) -> Callable[[], Built]:
+def openvino(path: str, inputs: Arrays, threads: int) -> Callable[[], Built]:
     lib = C.CDLL(glob.glob(f"{PREFIX}/lib/libopenvino_c.so*")[0])
     core, model, request, tensor, data = (C.c_void_p() for _ in range(5))
     assert not lib.ov_core_create(C.byref(core))
@@ -44,15 +49,17 @@ def openvino(path: str, x: np.ndarray, threads: int) -> Callable[[], Built]:
             lib.ov_get_last_err_msg.restype = C.c_char_p
             sys.exit(lib.ov_get_last_err_msg().decode())
         assert not lib.ov_compiled_model_create_infer_request(model, C.byref(request))
-        assert not lib.ov_infer_request_get_input_tensor(request, C.byref(tensor))
-        assert not lib.ov_tensor_data(tensor, C.byref(data))
-        C.memmove(data, x.ctypes.data, x.nbytes)
+        for name, x in inputs.items():
+            assert not lib.ov_infer_request_get_tensor(request, name.encode(), C.byref(tensor))
+            assert not lib.ov_tensor_set_shape(tensor, OpenvinoShape(x.ndim, (C.c_int64 * x.ndim)(*x.shape)))
+            assert not lib.ov_tensor_data(tensor, C.byref(data))
+            C.memmove(data, x.ctypes.data, x.nbytes)
         return lambda: lib.ov_infer_request_infer(request), {}
 
     return build
 
 
-def onednn(path: str, _x: np.ndarray, threads: int) -> Callable[[], Built]:
+def onednn(path: str, _inputs: Arrays, threads: int) -> Callable[[], Built]:
     os.environ["OMP_NUM_THREADS"] = str(threads)
     import onednn_graph
 
@@ -77,9 +84,9 @@ def status_bytes(key: str) -> int:
 
 
 def measure(engine: str, path: str, input_path: str, threads: str) -> dict:
-    build = {"onnxruntime": onnxruntime, "openvino": openvino, "onednn": onednn}[engine](
-        path, np.load(input_path), int(threads)
-    )
+    loaded = np.load(input_path)
+    inputs = {"x": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    build = {"onnxruntime": onnxruntime, "openvino": openvino, "onednn": onednn}[engine](path, inputs, int(threads))
     resident, start = status_bytes("VmRSS"), time.perf_counter()
     run, extra = build()
     run()
