@@ -4,6 +4,9 @@ project('snug', 'c', version: '0.1.0', meson_version: '>=0.61',
 cc = meson.get_compiler('c')
 add_project_arguments('-D_GNU_SOURCE', '-ffp-contract=fast', '-fno-math-errno', '-Wshadow', '-Wvla',
                       '-Wno-missing-field-initializers', language: 'c')
+if get_option('b_sanitize') != 'none'
+  add_project_arguments('-DIS_SANITIZED', language: 'c')
+endif
 
 includes = include_directories('include', 'src')
 dependencies = [dependency('openmp'), dependency('threads'), dependency('jansson'), cc.find_library('m'),

@@ -10,7 +10,7 @@
 #define INLINE static inline __attribute__((always_inline))
 
 /* Unrolled kernels take minutes to instrument for a sanitizer, and touch the same bytes. */
-#ifdef __SANITIZE_ADDRESS__
+#ifdef IS_SANITIZED
 #define UNROLL
 #else
 #define UNROLL _Pragma("GCC unroll 32")
