@@ -89,7 +89,8 @@ typedef enum { FLOATS, INTEGERS, AFFINE, QUANTISE, QUANTISE_TO_INTEGER, SELECT, 
 
 INLINE vf32 affine(Kind kind, Dtype dtype, vf32 a, vf32 b, vf32 c, const MapStep *step) {
     if (dtype == SNUG_S32) a = __builtin_convertvector((vi32)a, vf32);
-    vf32 y = vclamp(multiply_add(a, b, c), step->lo, step->hi);
+    /* Not fused: the graph's product rounds, and may overflow, before it is added. */
+    vf32 y = vclamp(a * b + c, step->lo, step->hi);
     if (kind == AFFINE) return y;
     y = blend(is_nan(y), splat(0), nearest_whole(y) + step->zero);
     return kind == QUANTISE ? y : (vf32) __builtin_convertvector(y, vi32);
