@@ -174,6 +174,7 @@ typedef struct {
     bool no_chains;           /* runs each op over its whole tensor, for comparison */
     bool plan_only;           /* touches no weight and allocates no block: the program can be queried, but not run */
     bool caller_arena;        /* the program keeps no arena of its own: every snug_execute brings one */
+    bool flush_subnormals;    /* runs take them for zero, on every thread: some processors are slow on them */
     const char *solver;       /* forces this solver on every op that it accepts */
     const char *isa;          /* caps the instruction set: avx512, avx2 or baseline; default: $SNUG_ISA, or the best */
     snug_allocator allocator; /* supplies the persistent block and the arenas */

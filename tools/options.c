@@ -18,6 +18,7 @@ const Flag compile_flags[] = {
     {"planner", "packed|refcount|none", "how temporaries share the arena"},
     {"exact", NULL, "rule out Winograd and its kin"},
     {"no-chains", NULL, "run each op over its whole tensor"},
+    {"flush-subnormals", NULL, "take subnormal floats for zero, which some processors are slow on"},
     {"solver", "NAME", "force this solver on every op that it accepts"},
     {"isa", "NAME", "cap the instruction set: avx512, avx2 or baseline"},
     {"device", "cpu|cuda", "where to run; only cpu is available"},
@@ -40,6 +41,7 @@ snug_options compile_options(const Args *args) {
         .memory_limit = limit_flag(args, "memory-limit"),
         .exact = flag(args, "exact"),
         .no_chains = flag(args, "no-chains"),
+        .flush_subnormals = flag(args, "flush-subnormals"),
         .solver = flag(args, "solver"),
         .isa = flag(args, "isa"),
     };

@@ -112,6 +112,7 @@ def compile(
     planner: Literal["packed", "refcount", "none"] = "packed",
     exact: bool = False,
     no_chains: bool = False,
+    flush_subnormals: bool = False,
     solver: str | None = None,
     isa: str | None = None,
     device: Literal["cpu", "cuda"] = "cpu",
@@ -134,6 +135,7 @@ def compile(
         memory_limit=_limit(memory_limit),
         exact=exact,
         no_chains=no_chains,
+        flush_subnormals=flush_subnormals,
         solver=solver and solver.encode(),
         isa=isa and isa.encode(),
     )

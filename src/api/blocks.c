@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "api/program.h"
+#include "base/cgroup.h"
 #include "base/units.h"
 
 enum { HUGE_PAGE = 2 << 20 };
@@ -41,12 +42,20 @@ static void release(void *object) {
     if (held->memory) held->allocator.release(held->allocator.context, held->memory, held->bytes);
 }
 
+void require_memory(Pool *pool, int64_t bytes) {
+    enum { SURELY_THERE = 64 << 20 };
+    if (bytes <= SURELY_THERE) return;
+    int64_t most = min64(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), cgroup_bytes(pool, ""));
+    if (bytes > most)
+        fail(pool, SNUG_NO_MEMORY, "the plan needs %s, more than the machine has for this process (%s)",
+             size_text(pool, bytes), size_text(pool, most));
+}
+
 void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes) {
     if (!allocator->allocate != !allocator->release)
         fail(pool, SNUG_INVALID, "an allocator needs both of its functions");
     if (!bytes) return NULL;
-    if (bytes / sysconf(_SC_PAGESIZE) > sysconf(_SC_PHYS_PAGES))
-        fail(pool, SNUG_NO_MEMORY, "the plan needs %s, more than the machine has", size_text(pool, bytes));
+    require_memory(pool, bytes);
     Held *held = NEW(pool, Held, 1);
     *held = (Held){allocator->allocate ? *allocator : (snug_allocator){map_pages, unmap_pages}, .bytes = bytes};
     pool_defer(pool, release, held);

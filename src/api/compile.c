@@ -1,9 +1,12 @@
 /* Making a program, and what can be asked of it. */
 #include "api/program.h"
+#include "base/fork.h"
+#include "base/guest.h"
 #include "base/units.h"
 
 snug_status snug_parse_size(const char *text, int64_t *bytes, snug_error *error) {
     if (!text || !bytes) return report(error, SNUG_INVALID, "snug_parse_size needs a text and a place for the size");
+    AS_GUEST;
     if (parse_size(text, bytes)) return SNUG_OK;
     return report(error, SNUG_INVALID, "'%s' is not a size such as 4096, 512KiB or 1.5MiB", text);
 }
@@ -28,15 +31,17 @@ static void fill_persistent(Pool *pool, snug_program *program, const Model *mode
 static snug_program *build(Pool *pool, Source source, const Model *model, const snug_options *options) {
     if (model && model->saved) source.choices = saved_choices(pool, model->saved, options);
     snug_program *program = NEW(pool, snug_program, 1);
-    *program =
-        (snug_program){pool, *options, make_plan(pool, source, options), .arena_lock = NEW(pool, pthread_mutex_t, 1)};
+    *program = (snug_program){pool, *options, make_plan(pool, source, options), .arena_lock = new_lock(pool)};
     program->options.solver = own_text(pool, options->solver);
     program->options.isa = own_text(pool, options->isa);
-    pthread_mutex_init(program->arena_lock, NULL);
     const Graph *g = program->plan->graph;
     for (int i = 0; i < g->n_inputs; i++) program->has_constant_inputs |= g->inputs[i].tensor.constant;
     if (options->plan_only) return program;
 
+    const Plan *plan = program->plan;
+    require_memory(
+        pool, checked_add(pool, plan->persistent_bytes, max64(plan->main.arena_bytes, plan->constants.arena_bytes)));
+    program->extents = room_for_extents(pool, g);
     fill_persistent(pool, program, model);
     if (!options->caller_arena)
         program->arena = allocate_block(pool, &options->allocator, program->plan->main.arena_bytes);
@@ -45,6 +50,7 @@ static snug_program *build(Pool *pool, Source source, const Model *model, const 
 
 snug_status compile_source(Source source, const Model *model, const snug_options *options, snug_program **program,
                            snug_error *error) {
+    AS_GUEST;
     *program = NULL;
     Pool *pool = pool_create(error);
     if (!pool) return SNUG_NO_MEMORY;

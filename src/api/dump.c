@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "api/program.h"
+#include "base/guest.h"
 #include "passes/passes.h"
 
 static const struct {
@@ -121,6 +122,7 @@ static void write_plan(Pool *pool, FILE *out, const snug_program *program, const
 }
 
 snug_status snug_dump(const snug_program *program, const snug_dump_options *options, char **text, snug_error *error) {
+    AS_GUEST;
     if (text) *text = NULL;
     if (!program || !text) return report(error, SNUG_INVALID, "snug_dump needs a program and a place for the text");
     Pool *pool = pool_create(error);
@@ -135,6 +137,7 @@ snug_status snug_dump(const snug_program *program, const snug_dump_options *opti
 
 snug_status snug_dump_graph(const snug_graph *graph, const snug_options *options, const char *after_pass,
                             const char *format, char **text, snug_error *error) {
+    AS_GUEST;
     if (text) *text = NULL;
     if (!graph || !after_pass || !text)
         return report(error, SNUG_INVALID, "snug_dump_graph needs a graph, a pass and a place for the text");

@@ -1,4 +1,5 @@
 /* The calls that build and load graphs. A graph stays usable after a call on it has failed. */
+#include "base/guest.h"
 #include "formats/json.h"
 #include "formats/onnx.h"
 #include "formats/saved.h"
@@ -33,6 +34,7 @@ static void load(Model *model, const char *path) {
 }
 
 snug_status snug_graph_load(const char *path, snug_graph **graph, snug_error *error) {
+    AS_GUEST;
     snug_status status = snug_graph_create(graph, error);
     if (!graph || !*graph) return status;
     Pool *pool = (*graph)->pool;
@@ -139,6 +141,7 @@ static void add_op(Model *model, const snug_op *given) {
 }
 
 snug_status snug_graph_add_op(snug_graph *graph, const snug_op *op, snug_error *error) {
+    AS_GUEST;
     if (!graph) return no_graph(error);
     if (setjmp(*on_failure(graph->pool, error))) return pool_status(graph->pool);
     add_op(graph, op);
@@ -183,6 +186,7 @@ snug_status snug_graph_inputs(snug_graph *graph, const snug_tensor **inputs, siz
 }
 
 bool snug_graph_needs_value(const snug_graph *graph, const char *name) {
+    AS_GUEST;
     const ModelTensor *input = graph && name ? find_tensor(graph, name) : NULL;
     Pool *pool = input ? pool_create(NULL) : NULL;
     if (!pool) return false;
@@ -199,6 +203,7 @@ static const Value *try_inferring(Pool *pool, const Model *model) {
 }
 
 snug_status snug_graph_save_json(const snug_graph *graph, const char *path, snug_error *error) {
+    AS_GUEST;
     if (!graph) return no_graph(error);
     Pool *pool = pool_create(error);
     if (!pool) return SNUG_NO_MEMORY;
@@ -212,6 +217,7 @@ snug_status snug_graph_save_json(const snug_graph *graph, const char *path, snug
 
 snug_status snug_graph_partition(snug_graph *graph, const snug_partition **partitions, size_t *count,
                                  snug_error *error) {
+    AS_GUEST;
     if (!graph) return no_graph(error);
     if (setjmp(*on_failure(graph->pool, error))) return pool_status(graph->pool);
     require(graph->pool, partitions, "the place for the partitions");

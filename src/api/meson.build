@@ -3,12 +3,12 @@ sources += files(
   'compile.c',
   'dump.c',
   'graph.c',
+  'overlap.c',
   'pipeline.c',
   'profile.c',
   'run.c',
   'tune.c',
   'save.c',
-  'graph.c',
 )
 
 sources += vcs_tag(input: 'source_id.h.in', output: 'source_id.h',

@@ -4,6 +4,9 @@
 #include <pthread.h>
 
 #include "api/pipeline.h"
+#include "backend/execute.h"
+
+typedef struct Extents Extents;
 
 struct snug_program {
     Pool *pool;
@@ -12,6 +15,7 @@ struct snug_program {
     char *persistent, *arena;
     bool has_constant_inputs, is_bound;
     pthread_mutex_t *arena_lock;
+    const Extents *extents;
 };
 
 static inline const Plan *program_plan(const snug_program *program) { return program->plan; }
@@ -37,8 +41,15 @@ Choices saved_choices(Pool *pool, const struct Saved *saved, const snug_options 
  * the weights that will be read. */
 bool adopt_saved(snug_program *program, const Model *model);
 
+/* Fails if so many bytes could not all be in memory at once. */
+void require_memory(Pool *pool, int64_t bytes);
+
 /* Memory from the program's allocator, until `pool` is freed. NULL for 0 bytes. */
 void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes);
+
+/* Refuses a run in which a buffer that is written overlaps another. It needs room, which is NULL for a few ports. */
+const Extents *room_for_extents(Pool *pool, const Graph *g);
+snug_status check_overlaps(const Execution *execution, const Extents *room, snug_error *error);
 
 /* Runs the constant block. */
 void bind_constants(Pool *pool, snug_program *program, const void *const *inputs, const Model *model);

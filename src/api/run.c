@@ -1,6 +1,5 @@
 /* Binding and executing, after checking the caller's pointers. */
 #include "api/program.h"
-#include "backend/execute.h"
 
 #define OUT_OF_RANGE "%s: an index is out of range"
 
@@ -15,48 +14,15 @@ static snug_status check_pointer(const Port *port, const void *data, const char 
     return SNUG_OK;
 }
 
-static bool overlap(const void *a, int64_t a_bytes, const void *b, int64_t b_bytes) {
-    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes && (uintptr_t)b < (uintptr_t)a + a_bytes;
-}
-
-static bool is_pair(const Plan *plan, size_t input, size_t output) {
-    for (int i = 0; i < plan->n_pairs; i++)
-        if (plan->pairs[i].input == input && plan->pairs[i].output == output) return true;
-    return false;
-}
-
-static snug_status check_output(const Execution *x, int index, snug_error *error) {
-    const Graph *g = x->plan->graph;
-    const Port *port = &g->outputs[index];
-    const void *data = x->outputs[index];
-    const char *other = NULL;
-    for (int i = 0; i < g->n_inputs; i++)
-        if (!g->inputs[i].tensor.constant && overlap(data, port->bytes, x->inputs[i], g->inputs[i].bytes) &&
-            !(data == x->inputs[i] && is_pair(x->plan, i, index)))
-            other = g->inputs[i].tensor.name;
-    for (int i = 0; i < index; i++)
-        if (overlap(data, port->bytes, x->outputs[i], g->outputs[i].bytes)) other = g->outputs[i].tensor.name;
-    if (other)
-        return report(error, SNUG_INVALID, "output '%s' overlaps '%s', and they are no in-place pair",
-                      port->tensor.name, other);
-    return SNUG_OK;
-}
-
 static snug_status check_ports(const Execution *x, snug_error *error) {
     const Graph *g = x->plan->graph;
     if ((g->n_inputs && !x->inputs) || (g->n_outputs && !x->outputs))
         return report(error, SNUG_INVALID, "the list of inputs or outputs is NULL");
-    for (int i = 0; i < g->n_inputs + g->n_outputs; i++) {
-        int output = i - g->n_inputs;
-        const Port *port = output < 0 ? &g->inputs[i] : &g->outputs[output];
-        const void *data = output < 0 ? x->inputs[i] : x->outputs[output];
-        const char *role = output < 0 ? "input" : "output";
-        if (port->tensor.constant) continue;
-        if (check_pointer(port, data, role, error) || (output >= 0 && check_output(x, output, error)))
+    for (int i = 0; i < g->n_inputs; i++)
+        if (!g->inputs[i].tensor.constant && check_pointer(&g->inputs[i], x->inputs[i], "input", error))
             return SNUG_INVALID;
-        if (overlap(data, port->bytes, x->arena, x->plan->main.arena_bytes))
-            return report(error, SNUG_INVALID, "%s '%s' overlaps the arena", role, port->tensor.name);
-    }
+    for (int i = 0; i < g->n_outputs; i++)
+        if (check_pointer(&g->outputs[i], x->outputs[i], "output", error)) return SNUG_INVALID;
     return SNUG_OK;
 }
 
@@ -71,13 +37,18 @@ snug_status execute_timed(const snug_program *program, const void *const *inputs
     if (check_runnable(program, error)) return SNUG_INVALID;
     if (!program->is_bound)
         return report(error, SNUG_INVALID, "the program has constant inputs, and needs snug_bind first");
-    Execution execution = {program->plan, inputs, outputs, program->persistent, arena ? arena : program->arena,
-                           seconds};
+    Execution execution = {program->plan,
+                           inputs,
+                           outputs,
+                           program->persistent,
+                           arena ? arena : program->arena,
+                           seconds,
+                           .flushes = program->options.flush_subnormals};
     if (!execution.arena && program->plan->main.arena_bytes)
         return report(error, SNUG_INVALID, "the program was compiled for the caller's arena, but that is NULL");
     if ((uintptr_t)arena % SNUG_ALIGNMENT)
         return report(error, SNUG_INVALID, "the arena is not aligned to %d bytes", SNUG_ALIGNMENT);
-    if (check_ports(&execution, error)) return SNUG_INVALID;
+    if (check_ports(&execution, error) || check_overlaps(&execution, program->extents, error)) return SNUG_INVALID;
 
     if (!arena) pthread_mutex_lock(program->arena_lock);
     const Node *faulty = execute_block(&execution, &program->plan->main);

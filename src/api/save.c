@@ -18,6 +18,7 @@ snug_options options_for(const Model *model, const snug_options *given) {
     if (!options.isa && !getenv("SNUG_ISA")) options.isa = saved->isa;
     options.exact |= saved->exact;
     options.no_chains |= saved->no_chains;
+    options.flush_subnormals |= saved->flush_subnormals;
     return options;
 }
 

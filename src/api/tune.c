@@ -4,6 +4,7 @@
 
 #include "api/program.h"
 #include "backend/tuning_keys.h"
+#include "base/guest.h"
 #include "base/units.h"
 
 /* The steps of one program that share a key. */
@@ -127,6 +128,7 @@ void tune_source(Pool *pool, Source source, snug_options options, const void *co
 
 snug_status snug_tune(const snug_graph *graph, const snug_options *options, const void *const *inputs,
                       const snug_tuning_observer *observer, snug_error *error) {
+    AS_GUEST;
     if (!graph) return report(error, SNUG_INVALID, "snug_tune needs a graph");
     Pool *pool = pool_create(error);
     if (!pool) return SNUG_NO_MEMORY;

@@ -14,6 +14,12 @@ static struct {
     int callers, threads_before;
 } blas = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
+/* A forked child has none of the other callers. */
+static void start_child(void) {
+    pthread_mutex_init(&blas.lock, NULL);
+    blas.callers = 0;
+}
+
 static void open_library(void) {
     void *library = dlopen("libopenblas.so.0", RTLD_NOW | RTLD_LOCAL);
     if (!library) return;
@@ -22,6 +28,7 @@ static void open_library(void) {
     blas.set_threads = dlsym(library, "openblas_set_num_threads");
     if (!threading || !blas.get_threads || !blas.set_threads) return;
     blas.threading = threading();
+    pthread_atfork(NULL, NULL, start_child);
     blas.sgemm = dlsym(library, "cblas_sgemm");
 }
 

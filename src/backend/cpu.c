@@ -1,10 +1,11 @@
 #include "backend/cpu.h"
 
 #include <omp.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <unistd.h>
+
+#include "base/cgroup.h"
 
 extern const Kernels kernels_avx512, kernels_avx2, kernels_baseline;
 
@@ -22,16 +23,11 @@ static const Kernels *best_kernels(Pool *pool, const char *cap) {
     return &kernels_baseline;
 }
 
-/* Threads beyond a container's CPU quota would spin its time away. */
-static int usable_threads(void) {
-    int threads = omp_get_max_threads();
-    char line[64], *rest = line;
-    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-    if (!file) return threads;
-    int64_t quota = fgets(line, sizeof line, file) ? strtoll(line, &rest, 10) : 0;
-    int64_t period = quota > 0 ? strtoll(rest, NULL, 10) : 0;
-    fclose(file);
-    return period > 0 ? (int)clamp64(quota / period, 1, threads) : threads;
+/* Threads beyond the affinity mask, which may have shrunk since OpenMP started, or beyond a container's quota would
+ * spin its time away. */
+static int usable_threads(Pool *pool) {
+    int64_t allowed = min64(omp_get_max_threads(), omp_get_thread_limit());
+    return (int)min64(min64(allowed, omp_get_num_procs()), cgroup_cpus(pool, ""));
 }
 
 const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
@@ -40,7 +36,7 @@ const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
     Cpu *cpu = NEW(pool, Cpu, 1);
     cpu->kernels = best_kernels(pool, isa ? isa : getenv("SNUG_ISA"));
     cpu->machine = (Machine){
-        .threads = threads ? threads : usable_threads(),
+        .threads = threads ? threads : usable_threads(pool),
         .private_cache = clamp64(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20),
         .shared_cache = clamp64(sysconf(_SC_LEVEL3_CACHE_SIZE) / 3, 4 << 20, 12 << 20), /* others use it too */
         .shared_bandwidth = 70e9,

@@ -2,11 +2,12 @@
 #include "backend/execute.h"
 
 #include <omp.h>
-#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 
 #include "backend/solver.h"
+#include "base/fork.h"
+#include "base/guest.h"
 #include "base/units.h"
 
 typedef struct {
@@ -76,6 +77,7 @@ static void lap(Stopwatch *watch, const Task *task) {
 
 static void run_thread(Team *team, const Block *block, int thread, int threads) {
     const Execution *x = team->execution;
+    FloatState callers = own_floats(x->flushes);
     Stopwatch watch = {thread ? NULL : x->seconds, x->seconds ? seconds_now() : 0};
     int64_t arrivals = 0;
     int lanes_before = 0;
@@ -95,16 +97,12 @@ static void run_thread(Team *team, const Block *block, int thread, int threads) 
             if (x->after_phase && !thread) x->after_phase(x->context, phase);
         }
     }
+    restore_floats(&callers);
 }
-
-/* GNU OpenMP would wait in a forked child for threads that only the parent has. */
-static bool was_forked;
-static void note_fork(void) { was_forked = true; }
-__attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
 
 const Node *execute_block(const Execution *execution, const Block *block) {
     Team team = {.execution = execution};
-    if (block->threads > 1 && !was_forked) {
+    if (block->threads > 1 && may_use_threads()) {
 #pragma omp parallel num_threads(block->threads)
         run_thread(&team, block, omp_get_thread_num(), omp_get_num_threads());
     } else {

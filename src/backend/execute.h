@@ -11,6 +11,7 @@ typedef struct {
     double *seconds; /* if not NULL, each step's time, waiting included, is added here, by node id */
     void (*after_phase)(void *context, const Phase *phase); /* on one thread, while others may still be in it */
     void *context;
+    bool flushes; /* subnormals to zero */
 } Execution;
 
 /* Allocates nothing. Returns a step that met an index out of range, or NULL. */

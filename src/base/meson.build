@@ -1,6 +1,8 @@
 sources += files(
+  'cgroup.c',
   'dtype.c',
   'file.c',
+  'fork.c',
   'pool.c',
   'shape.c',
   'units.c',

@@ -126,6 +126,7 @@ static snug_options read_options(Proto entry) {
         .memory_limit = integer_field(entry, OPTION_MEMORY_LIMIT),
         .exact = integer_field(entry, OPTION_EXACT),
         .no_chains = integer_field(entry, OPTION_NO_CHAINS),
+        .flush_subnormals = integer_field(entry, OPTION_FLUSH_SUBNORMALS),
         .solver = optional_text(entry, OPTION_SOLVER),
         .isa = optional_text(entry, OPTION_ISA),
     };

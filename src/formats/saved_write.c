@@ -77,6 +77,7 @@ static Proto options_entry(Pool *pool, const snug_options *options) {
     put_integer(&entry, OPTION_MEMORY_LIMIT, options->memory_limit);
     put_integer(&entry, OPTION_EXACT, options->exact);
     put_integer(&entry, OPTION_NO_CHAINS, options->no_chains);
+    put_integer(&entry, OPTION_FLUSH_SUBNORMALS, options->flush_subnormals);
     put_text(&entry, OPTION_SOLVER, options->solver);
     put_text(&entry, OPTION_ISA, options->isa);
     return entry;

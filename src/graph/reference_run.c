@@ -1,4 +1,6 @@
 /* Runs nodes by the reference. Every value, views too, is computed into dense memory, so strides need not be true. */
+#include "base/fork.h"
+#include "base/guest.h"
 #include "base/hash.h"
 #include "graph/reference_internal.h"
 
@@ -15,7 +17,7 @@ static int axis_to_split(const Shape *shape, const Shape *grain) {
 static bool fill_whole(const Node *node, const Tensor *in, const Tensor *out) {
     Box whole = whole_box(&node->shape);
     int64_t elements = max64(volume(&node->shape), node->n_in ? volume(&node->in[0]->shape) : 0);
-    if (elements < PARALLEL_ELEMENTS || !whole.rank) return reference_fill(node, in, out, &whole);
+    if (elements < PARALLEL_ELEMENTS || !whole.rank || !may_use_threads()) return reference_fill(node, in, out, &whole);
     Shape grain = reference_grain(node);
     int axis = axis_to_split(&node->shape, &grain);
     int64_t extent = node->shape.dim[axis], piece = round_up(max64(extent / PIECES, 1), grain.dim[axis]);
@@ -24,7 +26,9 @@ static bool fill_whole(const Node *node, const Tensor *in, const Tensor *out) {
     for (int64_t lo = 0; lo < extent; lo += piece) {
         Box box = whole;
         box.axis[axis] = (Span){lo, min64(lo + piece, extent)};
+        FloatState callers = own_floats(false);
         in_range = reference_fill(node, in, out, &box) && in_range;
+        restore_floats(&callers);
     }
     return in_range;
 }
