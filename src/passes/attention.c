@@ -32,10 +32,11 @@ static Value unscaled(Graph *g, Value x, float *scale) {
 
 /* Weights that are only rounded to 16 bits on their way to the second product keep their precision instead. */
 static bool only_rounds(const Expr *expr) {
-    for (const Instr *instr = expr->instrs; instr < expr->instrs + expr->count; instr++)
-        if ((instr->op != OP_RESULT && instr->op != OP_CAST) || !is_float(instr->dtype) ||
-            dtypes[instr->dtype].bits < 16)
+    for (int at = 0; at < expr->count; at++) {
+        Instr instr = expr->instrs[at];
+        if ((instr.op != OP_RESULT && instr.op != OP_CAST) || !is_float(instr.dtype) || dtypes[instr.dtype].bits < 16)
             return false;
+    }
     return true;
 }
 
