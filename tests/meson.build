@@ -28,8 +28,9 @@ foreach name : c_tests
 endforeach
 
 # These compile and run sketched graphs against the reference.
-differential = static_library('differential', 'differential/random_graph.c', 'differential/sketch.c',
-                              'differential/trial.c', dependencies: snug_internal)
+differential = static_library('differential', 'differential/layer_moves.c', 'differential/plain_moves.c',
+                              'differential/random_graph.c', 'differential/sketch.c', 'differential/trial.c',
+                              dependencies: snug_internal)
 foreach name : ['memory', 'random']
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka],
                        link_with: differential)

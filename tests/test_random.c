@@ -2,46 +2,64 @@
  * is shrunk and saved as random-SEED.json, which snug reads, and `test_random FILE SEED` tries again. */
 #include "testing.h"
 
+#include <malloc.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "differential/trial.h"
 #include "formats/json_text.h"
 
-enum { USUAL_COUNT = 300, PATIENCE_SECONDS = 120, MOST_FAILURES = 5 };
+enum { USUAL_COUNT = 1000, PATIENCE_SECONDS = 300, MOST_FAILURES = 5, HEAP_BYTES = 128 << 20 };
 
-static int try_file(const char *path, uint64_t seed) {
+/* Tries a file if one is named, and otherwise the seed's own graph. */
+static int try_graph(const char *path, uint64_t seed) {
     Pool *pool = pool_create(NULL);
     alarm(PATIENCE_SECONDS);
     if (setjmp(*on_failure(pool, &pool_error))) {
         fprintf(stderr, "%s\n", pool_error.message);
         return pool_abandon(pool);
     }
-    Trial trial = start_trial(pool, parse_lenient_json(pool, map_file(pool, path)), seed);
+    const json_t *graph = path ? parse_lenient_json(pool, map_file(pool, path)) : random_graph(pool, seed);
+    Trial trial = start_trial(pool, graph, seed);
     run_trials(&trial);
     pool_free(pool);
     return EXIT_SUCCESS;
 }
 
-static const char *file_for(Pool *pool, uint64_t seed) {
-    return pool_printf(pool, "random-%llu.json", (unsigned long long)seed);
+/* Writes a byte for each seed that passes, so that the parent knows which one failed or crashed. */
+static int try_seeds(uint64_t seed, uint64_t end) {
+    for (; seed < end; seed++)
+        if (try_graph(NULL, seed) || write(STDOUT_FILENO, ".", 1) != 1) return EXIT_FAILURE;
+    return EXIT_SUCCESS;
 }
 
-/* In a process of its own, so that a crash or a hang can be shrunk like any other fault. */
-static bool passes(Pool *pool, const json_t *graph, uint64_t seed, bool silent) {
-    char *arguments[] = {"test_random", (char *)file_for(pool, seed),
-                         pool_printf(pool, "%llu", (unsigned long long)seed), NULL};
-    assert_int_equal(json_dump_file(graph, arguments[1], JSON_COMPACT), 0);
-    int status = -1;
+static char *decimal(Pool *pool, uint64_t number) { return pool_printf(pool, "%llu", (unsigned long long)number); }
+
+static char *file_for(Pool *pool, uint64_t seed) { return pool_printf(pool, "random-%s.json", decimal(pool, seed)); }
+
+/* Runs this program anew, so that a crash or a hang can be shrunk like any other fault. Counts the bytes it prints. */
+static bool succeeds(char *const *arguments, bool silent, uint64_t *printed) {
+    int status = -1, ends[2];
+    assert_int_equal(pipe(ends), 0);
     pid_t child = fork();
     if (!child) {
+        dup2(ends[1], STDOUT_FILENO);
         if (silent) close(STDERR_FILENO);
         execv("/proc/self/exe", arguments);
         _exit(EXIT_FAILURE);
     }
+    close(ends[1]);
+    for (char byte; read(ends[0], &byte, 1) == 1;) ++*printed;
+    close(ends[0]);
     assert_true(child > 0 && waitpid(child, &status, 0) == child);
     if (WIFSIGNALED(status) && !silent) print_error("%s\n", strsignal(WTERMSIG(status)));
     return !status;
+}
+
+static bool passes(Pool *pool, const json_t *graph, uint64_t seed, bool silent) {
+    char *arguments[] = {"test_random", file_for(pool, seed), decimal(pool, seed), NULL};
+    assert_int_equal(json_dump_file(graph, arguments[1], JSON_COMPACT), 0);
+    return succeeds(arguments, silent, &(uint64_t){0});
 }
 
 /* Without an op, its result is an input. Constant ops stay while they are read, since shapes depend on them. */
@@ -75,23 +93,20 @@ static void random_graphs_match_the_reference(void **state) {
     USE_POOL;
     uint64_t first = setting("SNUG_RANDOM_SEED", 0), count = setting("SNUG_RANDOM_COUNT", USUAL_COUNT);
     int failures = 0;
-    for (uint64_t seed = first; seed < first + count && failures < MOST_FAILURES; seed++) {
-        Pool *own = pool_child(pool);
-        const json_t *graph = random_graph(own, seed);
-        if (passes(own, graph, seed, true)) {
-            unlink(file_for(own, seed));
-        } else {
-            print_error("%s: ", file_for(own, seed));
-            passes(own, shrink(own, graph, seed), seed, false);
-            failures++;
-        }
-        pool_free(own);
+    for (uint64_t seed = first, end = first + count; failures < MOST_FAILURES && seed < end; seed++, failures++) {
+        char *arguments[] = {"test_random", "seeds", decimal(pool, seed), decimal(pool, end), NULL};
+        if (succeeds(arguments, false, &seed)) break;
+        print_error("%s: ", file_for(pool, seed));
+        passes(pool, shrink(pool, random_graph(pool, seed), seed), seed, false);
     }
     assert_int_equal(failures, 0);
 }
 
 int main(int argc, char **argv) {
-    if (argc == 3) return try_file(argv[1], strtoull(argv[2], NULL, 10));
+    mallopt(M_TRIM_THRESHOLD, HEAP_BYTES); /* or each graph would fault its pages in again */
+    mallopt(M_MMAP_THRESHOLD, HEAP_BYTES / 8);
+    if (argc == 3) return try_graph(argv[1], strtoull(argv[2], NULL, 10));
+    if (argc == 4) return try_seeds(strtoull(argv[2], NULL, 10), strtoull(argv[3], NULL, 10));
     const struct CMUnitTest tests[] = {POOL_TEST(random_graphs_match_the_reference)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -33,16 +33,17 @@ static Extent extent_of(const void *data, int64_t bytes, const Port *port, bool 
 static Extent *list_extents(const Execution *x, Extent *all) {
     const Graph *g = x->plan->graph;
     Extent *next = all, *list = NULL;
-    for (const Port *port = g->inputs; port < g->inputs + g->n_inputs; port++)
-        *next++ =
-            port->tensor.constant ? (Extent){0} : extent_of(x->inputs[port - g->inputs], port->bytes, port, false);
+    for (int i = 0; i < g->n_inputs; i++)
+        *next++ = extent_of(x->inputs[i], g->inputs[i].tensor.constant ? 0 : g->inputs[i].bytes, &g->inputs[i], false);
     for (int i = 0; i < g->n_outputs; i++)
         *next++ = extent_of(x->outputs[i], g->outputs[i].bytes, &g->outputs[i], true);
     *next++ = extent_of(x->arena, x->plan->main.arena_bytes, NULL, true);
-    for (const snug_inplace_pair *pair = x->plan->pairs; pair < x->plan->pairs + x->plan->n_pairs; pair++)
-        if (x->inputs[pair->input] == x->outputs[pair->output]) all[pair->input] = (Extent){0};
-    while (next-- > all)
-        if (next->end > next->start) LL_PREPEND(list, next);
+    for (int i = 0; i < x->plan->n_pairs; i++) {
+        snug_inplace_pair pair = x->plan->pairs[i];
+        if (x->inputs[pair.input] == x->outputs[pair.output]) all[pair.input] = (Extent){0};
+    }
+    for (Extent *e = all; e < next; e++)
+        if (e->end > e->start) LL_PREPEND(list, e);
     return list;
 }
 

@@ -6,8 +6,6 @@
 #include "formats/json.h"
 #include "formats/json_text.h"
 
-enum { OPSET = 17 };
-
 json_t *json_ints(Shape values) {
     json_t *list = json_array();
     for (int i = 0; i < values.rank; i++) json_array_append_new(list, json_integer(values.dim[i]));
@@ -51,6 +49,10 @@ Wire *sketch_weights(Sketch *s, Dtype dtype, Shape shape, double scale) {
 
 Wire *sketch_ints(Sketch *s, Shape values) { return OP_WITH(s, "Constant", INTS_ATTR("value_ints", values), NULL); }
 
+Wire *sketch_float(Sketch *s, double value) {
+    return OP_WITH(s, "Constant", json_pack("{sf}", "value_float", value), NULL);
+}
+
 void sketch_output(Sketch *s, const Wire *wire) {
     json_array_append_new(json_object_get(s->graph, "output_ports"), json_integer(wire->id));
 }
@@ -69,18 +71,20 @@ static json_t *typed_attrs(json_t *plain) {
 
 /* What a result of this kind and type may be off by, with some room for what follows it. */
 static double rounding(const char *kind, Dtype dtype) {
-    static const char exact[] = " Abs Concat Constant Expand Gather Identity Max MaxPool Min Neg Pad ReduceMax Relu "
-                                "Reshape Slice Transpose Where ";
+    static const char exact[] =
+        " Abs Clip Concat Constant Expand Gather GatherElements Identity Max MaxPool Min Neg Pad ReduceMax Relu "
+        "Reshape Slice Transpose Where ";
     char word[64];
     snprintf(word, sizeof word, " %s ", kind);
     if (!is_float(dtype) || strstr(exact, word)) return 0;
     return dtype == SNUG_F32 ? 1e-5 : dtype == SNUG_F16 ? 2e-3 : 2e-2;
 }
 
-Wire *sketch_op(Sketch *s, const char *kind, json_t *attrs, Wire *const *inputs) {
+Wire *sketch_op(Sketch *s, int opset, const char *kind, json_t *attrs, Wire *const *inputs) {
     Wire *result = new_wire(s);
-    json_t *op = json_pack("{si ss si so s[] s[O]}", "id", result->id, "kind", kind, "opset", OPSET, "attrs",
-                           typed_attrs(attrs), "inputs", "outputs", result->json);
+    json_t *op =
+        json_pack("{si ss so* so s[] s[O]}", "id", result->id, "kind", kind, "opset",
+                  opset ? json_integer(opset) : NULL, "attrs", typed_attrs(attrs), "inputs", "outputs", result->json);
     json_array_append_new(json_object_get(s->graph, "graph"), op);
     if (!*inputs) result->literal = op;
 

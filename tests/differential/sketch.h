@@ -1,4 +1,4 @@
-/* Writes JSON graphs of ONNX ops, inferring each result as it goes. */
+/* Writes JSON graphs, inferring each result as it goes. */
 #pragma once
 
 #include <jansson.h>
@@ -28,14 +28,18 @@ Model *read_sketch(Pool *pool, const json_t *graph);
 Wire *sketch_input(Sketch *s, Dtype dtype, Shape shape);
 Wire *sketch_weights(Sketch *s, Dtype dtype, Shape shape, double scale); /* a constant, within ±scale */
 Wire *sketch_ints(Sketch *s, Shape values);
+Wire *sketch_float(Sketch *s, double value);
 
 /* Marks a wire as an output. Those that nothing reads are outputs anyway. */
 void sketch_output(Sketch *s, const Wire *wire);
 
 /* Takes over `attrs`, which is NULL or an object of plain values. `inputs` ends with NULL. */
-Wire *sketch_op(Sketch *s, const char *kind, json_t *attrs, Wire *const *inputs);
+Wire *sketch_op(Sketch *s, int opset, const char *kind, json_t *attrs, Wire *const *inputs);
 
-#define OP_WITH(s, kind, attrs, ...) sketch_op(s, kind, attrs, (Wire *[]){__VA_ARGS__, NULL})
+enum { OPSET = 17 };
+
+#define ONEDNN_OP(s, kind, attrs, ...) sketch_op(s, 0, kind, attrs, (Wire *[]){__VA_ARGS__, NULL})
+#define OP_WITH(s, kind, attrs, ...) sketch_op(s, OPSET, kind, attrs, (Wire *[]){__VA_ARGS__, NULL})
 #define OP(s, kind, ...) OP_WITH(s, kind, NULL, __VA_ARGS__)
 #define INT_ATTR(name, value) json_pack("{si}", name, (int)(value))
 #define INTS_ATTR(name, values) json_pack("{so}", name, json_ints(values))

@@ -1,6 +1,7 @@
 #include "trial.h"
 
 #include <math.h>
+#include <omp.h>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -13,6 +14,7 @@
 #include "graph/reference.h"
 
 enum { POISON = 0xFF }; /* NaN in every float type */
+enum { SEEDS_PER_NAN = 11 };
 
 typedef struct {
     char *start;
@@ -37,6 +39,7 @@ static void *guarded(const Trial *t, int64_t bytes, const void *fixed) {
 }
 
 static int64_t bytes_in(const snug_tensor *tensor) { return (int64_t)snug_tensor_bytes(tensor); }
+static int64_t elements_in(const snug_tensor *tensor) { return bytes_in(tensor) * 8 / dtypes[tensor->dtype].bits; }
 
 /* A number that the sketch has noted in a tensor's description. */
 static double noted(const Trial *t, const char *name, const char *key, double fallback) {
@@ -52,12 +55,16 @@ static double noted(const Trial *t, const char *name, const char *key, double fa
 
 static const void *values_of(const Trial *t, const snug_tensor *tensor) {
     Dice dice = seeded_dice(t->seed << 16 | strtol(tensor->name, NULL, 10));
-    double scale = noted(t, tensor->name, "scale", 1);
+    Dtype dtype = tensor->dtype;
+    double scale = noted(t, tensor->name, "scale", is_float(dtype) ? 1 : 9);
+    int64_t count = elements_in(tensor);
     void *data = NEW(t->pool, char, bytes_in(tensor));
-    for (int64_t i = 0; i < bytes_in(tensor) * 8 / dtypes[tensor->dtype].bits; i++)
-        store_number(tensor->dtype, data, i,
-                     is_float(tensor->dtype) ? (Number){.f = scale * (2 * erand48(dice.state) - 1)}
-                                             : (Number){.i = roll(&dice, -9, 9)});
+    for (int64_t i = 0; i < count; i++)
+        store_number(dtype, data, i,
+                     is_float(dtype) ? (Number){.f = scale * (2 * erand48(dice.state) - 1)}
+                                     : (Number){.i = roll(&dice, -(int64_t)scale, (int64_t)scale)});
+    if (t->seed % SEEDS_PER_NAN == SEEDS_PER_NAN - 1 && !strcmp(tensor->name, "0") && count)
+        store_number(dtype, data, roll(&dice, 0, count - 1), (Number){.f = one_in(&dice, 2) ? NAN : INFINITY});
     return guarded(t, bytes_in(tensor), data);
 }
 
@@ -71,23 +78,27 @@ Trial start_trial(Pool *pool, const json_t *graph, uint64_t seed) {
         if (port->constant && !known->tensor.strided && one_in(&dice, 2)) known->data = values_of(&t, port);
     }
     Graph *g = expand(pool, t.model);
-    const void **inputs = NEW(pool, const void *, g->n_inputs);
-    for (int i = 0; i < g->n_inputs; i++) inputs[i] = values_of(&t, &g->inputs[i].tensor);
+    t.inputs = NEW(pool, const void *, g->n_inputs);
+    for (int i = 0; i < g->n_inputs; i++) t.inputs[i] = values_of(&t, &g->inputs[i].tensor);
     t.expected = NEW(pool, void *, g->n_outputs);
     for (int i = 0; i < g->n_outputs; i++) t.expected[i] = guarded(&t, bytes_in(&g->outputs[i].tensor), NULL);
-    reference_run(g, inputs, t.expected);
+    reference_run(g, t.inputs, t.expected);
     return t;
 }
 
 static double element(const snug_tensor *port, const void *data, int64_t index) {
+    if (port->dtype == SNUG_F32) return ((const float *)data)[index]; /* the usual case, without a call */
     return as_double(port->dtype, load_number(port->dtype, data, index));
 }
 
 /* Gaps in a port's layout hold the poison on both sides. */
 static void compare(const Trial *t, const snug_tensor *port, const void *found, const void *expected) {
-    int64_t count = bytes_in(port) * 8 / dtypes[port->dtype].bits;
+    int64_t count = elements_in(port);
     double largest = 1;
-    for (int64_t i = 0; i < count; i++) largest = fmax(largest, fabs(element(port, expected, i)));
+    for (int64_t i = 0; i < count; i++) {
+        double size = fabs(element(port, expected, i));
+        if (size > largest && size < INFINITY) largest = size;
+    }
     double allowed = largest * noted(t, port->name, "tolerance", 0);
     for (int64_t i = 0; i < count; i++) {
         double x = element(port, found, i);
@@ -100,17 +111,26 @@ static void compare(const Trial *t, const snug_tensor *port, const void *found, 
 static void require_same_bits(const Trial *t, Outcome a, void *const *outputs, const char *when) {
     for (size_t i = 0; i < snug_output_count(a.program); i++) {
         const snug_tensor *port = snug_output(a.program, i);
-        for (int64_t at = 0; at < bytes_in(port); at++) {
-            if (((char *)a.outputs[i])[at] == ((char *)outputs[i])[at]) continue;
-            int64_t k = at * 8 / dtypes[port->dtype].bits;
+        if (!memcmp(a.outputs[i], outputs[i], bytes_in(port))) continue;
+        for (int64_t k = 0, count = elements_in(port); k < count; k++) {
+            Number x = load_number(port->dtype, a.outputs[i], k), y = load_number(port->dtype, outputs[i], k);
+            if (x.i == y.i || (is_float(port->dtype) && isnan(x.f) && isnan(y.f))) continue;
             fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s changes from %.9g to %.9g %s", (long long)k,
-                 port->name, element(port, a.outputs[i], k), element(port, outputs[i], k), when);
+                 port->name, as_double(port->dtype, x), as_double(port->dtype, y), when);
         }
     }
 }
 
 static void check(const Trial *t, snug_status status, const snug_error *error) {
     if (status) fail(t->pool, status, "%s", error->message);
+}
+
+static void execute_lanes_backwards(const Execution *execution, const Stage *stage) {
+    for (const Phase *phase = stage->phases; phase < stage->phases + stage->n_phases; phase++)
+        for (int lane = phase->n_lanes; lane--;) {
+            Stage alone = {.phases = &(Phase){&phase->lanes[lane], 1}, .n_phases = 1};
+            execute_block(execution, &(Block){&alone, 1, .threads = 1});
+        }
 }
 
 /* Before each stage, the arena's dead bytes are overwritten and, under ASan, made unreadable. */
@@ -129,10 +149,7 @@ static void execute_in_stages(const Trial *t, const Execution *execution) {
             ASAN_UNPOISON_MEMORY_REGION(arena + b->offset, b->size);
             if (b->first < stage) memcpy(arena + b->offset, before + b->offset, b->size);
         }
-        Block one = plan->main;
-        one.stages += stage;
-        one.n_stages = 1;
-        execute_block(execution, &one);
+        execute_lanes_backwards(execution, &plan->main.stages[stage]);
         ASAN_UNPOISON_MEMORY_REGION(arena, bytes);
     }
 }
@@ -176,8 +193,7 @@ Outcome run_trial(const Trial *t, snug_options options) {
     if (options.arena_limit > 0 && (int64_t)snug_arena_bytes(program) > options.arena_limit)
         fail(pool, SNUG_INTERNAL, "the arena has %zu bytes", snug_arena_bytes(program));
 
-    const void **inputs = NEW(pool, const void *, snug_input_count(program));
-    for (size_t i = 0; i < snug_input_count(program); i++) inputs[i] = values_of(t, snug_input(program, i));
+    const void **inputs = pool_copy(pool, t->inputs, (int64_t)snug_input_count(program), sizeof *inputs);
     check(t, snug_bind(outcome.program, inputs, &error), &error);
     for (size_t i = 0; i < snug_input_count(program); i++)
         if (snug_input(program, i)->constant) inputs[i] = NULL;
@@ -201,6 +217,8 @@ static const char *random_solver(Pool *pool, Dice *dice) {
 void run_trials(const Trial *t) {
     static const char *const isas[] = {NULL, "avx2", "baseline"};
     Dice dice = seeded_dice(~t->seed);
+    /* Waking a team takes longer than a small graph, so most seeds get a team of one for all their lanes. */
+    omp_set_max_active_levels(one_in(&dice, 8));
     snug_options options = {.threads = roll(&dice, 1, 4), .isa = isas[roll(&dice, 0, COUNT(isas) - 1)]};
     Outcome usual = run_trial(t, options);
 

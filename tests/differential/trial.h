@@ -9,10 +9,12 @@ typedef struct {
     const json_t *graph;
     uint64_t seed;
     Model *model;
-    void **expected; /* by output */
+    const void **inputs; /* by port */
+    void **expected;     /* by output */
 } Trial;
 
-/* The seed picks the values, which constants come with the graph and which are bound, and the guarded ends. */
+/* The seed picks the values, which constants come with the graph and which are bound, and the guarded ends.
+ * Some seeds put a NaN or an infinity into the first input. */
 Trial start_trial(Pool *pool, const json_t *graph, uint64_t seed);
 
 typedef struct {
@@ -20,7 +22,8 @@ typedef struct {
     void **outputs;
 } Outcome;
 
-/* Runs twice: the second time with each in-place pair in one buffer, and dead bytes poisoned before each stage. */
+/* Runs twice: the second time with each in-place pair in one buffer, the lanes one by one from the last, and dead bytes
+ * poisoned before each stage. */
 Outcome run_trial(const Trial *trial, snug_options options);
 
 /* Also runs with another planner and thread count, which must give the same bits, with a forced solver, and under
