@@ -7,9 +7,11 @@ int64_t count_images(const Node *step, int axis) {
     return images;
 }
 
+/* A reduction counts the pixels that it reads. */
 int64_t band_rows(const Node *step, Banding banding) {
+    const Shape *shape = step->prim == PRIM_REDUCE ? &step->in[0]->shape : &step->shape;
     int64_t pixels = 1;
-    for (int axis = banding.axis + 1; axis < step->shape.rank - 1; axis++) pixels *= step->shape.dim[axis];
+    for (int axis = banding.axis + 1; axis < shape->rank - 1; axis++) pixels *= max64(shape->dim[axis], 1);
     int64_t rows = round_up(ceil_div(banding.pixels, pixels), step->offer->grain.dim[banding.axis]);
     return min64(rows, step->shape.dim[banding.axis]);
 }
