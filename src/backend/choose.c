@@ -7,34 +7,17 @@
 #include "graph/builders.h"
 
 extern const Solver map_solver, reduce_solver, pool_solver, norm_solver, gather_solver, scatter_solver, winners_solver,
-    matmul_solver, attention_solver, narrow_matmul_solver, implicit_gemm_solver, first_layer_solver, depthwise_solver,
-    winograd_solver, small_group_solver, im2col_solver, narrow_solver, gradient_gemm_solver, gradient_winograd_solver,
-    int8_conv_solver, int8_matmul_solver, reference_solver;
+    matmul_solver, attention_solver, narrow_matmul_solver, implicit_gemm_solver, first_layer_solver, planar_solver,
+    depthwise_solver, winograd_solver, small_group_solver, im2col_solver, narrow_solver, gradient_gemm_solver,
+    gradient_winograd_solver, int8_conv_solver, int8_matmul_solver, reference_solver;
 
 const Solver *const solvers[] = {
-    &map_solver,
-    &reduce_solver,
-    &pool_solver,
-    &norm_solver,
-    &gather_solver,
-    &scatter_solver,
-    &winners_solver,
-    &matmul_solver,
-    &attention_solver,
-    &narrow_matmul_solver,
-    &implicit_gemm_solver,
-    &first_layer_solver,
-    &depthwise_solver,
-    &winograd_solver,
-    &small_group_solver,
-    &im2col_solver,
-    &narrow_solver,
-    &gradient_gemm_solver,
-    &gradient_winograd_solver,
-    &int8_conv_solver,
-    &int8_matmul_solver,
-    &reference_solver,
-    NULL,
+    &map_solver,       &reduce_solver,        &pool_solver,          &norm_solver,
+    &gather_solver,    &scatter_solver,       &winners_solver,       &matmul_solver,
+    &attention_solver, &narrow_matmul_solver, &implicit_gemm_solver, &first_layer_solver,
+    &planar_solver,    &depthwise_solver,     &winograd_solver,      &small_group_solver,
+    &im2col_solver,    &narrow_solver,        &gradient_gemm_solver, &gradient_winograd_solver,
+    &int8_conv_solver, &int8_matmul_solver,   &reference_solver,     NULL,
 };
 
 bool next_candidate(Candidate *c) {
@@ -72,6 +55,10 @@ static bool needs_copy(const Node *node, const Proposal *proposal, int input) {
     return proposal->dense_inputs >> input & 1 && !has_dense_rows(node->in[input]);
 }
 
+static bool needs_result_copy(const Node *node, const Proposal *proposal) {
+    return node->prim == PRIM_CONV && !proposal->takes_any_result && !is_dense(&node->shape, &node->strides);
+}
+
 typedef struct {
     Proposal proposal;
     double seconds;  /* by the cost model */
@@ -107,6 +94,7 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
     if (scratch_price > 0) price += (double)least_room(&node) * scratch_price;
     for (int i = 0; i < node.n_core; i++)
         if (needs_copy(&node, proposal, i)) seconds += 2 * (double)node_bytes(node.in[i]) / machine->shared_bandwidth;
+    if (needs_result_copy(&node, proposal)) seconds += 2 * (double)node_bytes(&node) / machine->shared_bandwidth;
     if (proposal->pack_sums) {
         Box slabs = whole_box(&proposal->packed);
         Cost summing = proposal->pack.cost(&(Node){.offer = &proposal->pack}, &slabs);
@@ -179,6 +167,15 @@ static void add_pack(Graph *g, Value node, const Proposal *proposal) {
     node->in[2 - count] = node->in[1] = pack;
 }
 
+/* The step gets dense strides, and a copy of it those of the port. */
+static Value copy_result(Graph *g, const Node *node) {
+    Value dense = add_node(g, *node), result = copy(g, dense);
+    result->strides = node->strides;
+    result->problem = node->problem;
+    dense->name = NULL;
+    return result;
+}
+
 static Value choose(Graph *g, Value node, void *context) {
     const Preferences *preferences = context;
     if (!is_step(node) || node->offer) return KEEP;
@@ -199,7 +196,7 @@ static Value choose(Graph *g, Value node, void *context) {
     }
     proposal.pack.choice = proposal.offer.choice;
     if (proposal.pack.run) add_pack(g, node, &proposal);
-    return KEEP;
+    return needs_result_copy(node, &proposal) ? copy_result(g, node) : KEEP;
 }
 
 /* The most convolutions on any path from each node to an output. */

@@ -22,6 +22,7 @@ sources += files(
   'solvers/narrow_matmul.c',
   'solvers/norm.c',
   'solvers/panels.c',
+  'solvers/planar.c',
   'solvers/reduce.c',
   'solvers/reference.c',
   'solvers/scatter.c',

@@ -20,11 +20,12 @@ typedef struct {
     bool exact;
 } Problem;
 
-/* A step other than a map always has a result with dense rows. */
+/* A step other than a map has a result with dense rows, unless it `takes_any_result`. */
 typedef struct {
     Offer offer;
     bool is_rough;         /* its rounding errors are about ten times those of direct sums */
     uint32_t dense_inputs; /* bit i: input i needs dense rows too, and is copied if it lacks them */
+    bool takes_any_result; /* a convolution that does not is copied into an output with other strides than its own */
 
     /* If `pack.run` is set, a step with this offer turns input 1 into an f32 tensor of shape `packed`, which the solver
      * gets instead. For constant weights that happens once. */

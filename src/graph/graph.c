@@ -69,6 +69,14 @@ int64_t view_offset(const Node *view) {
 
 bool has_dense_rows(const Node *node) { return last_extent(node) <= 1 || node->strides.dim[node->shape.rank - 1] == 1; }
 
+bool is_pointwise(const Node *node, const Taps *taps) {
+    for (int i = 0; i < node->shape.rank - 2; i++)
+        if (taps[i].size != 1 || taps[i].stride != 1 || taps[i].pad ||
+            node->shape.dim[i + 1] != node->in[0]->shape.dim[i + 1])
+            return false;
+    return true;
+}
+
 Dtype core_dtype(const Node *node) {
     for (int i = 0; i < node->expr.count; i++)
         if (node->expr.instrs[i].op == OP_RESULT) return node->expr.instrs[i].dtype;

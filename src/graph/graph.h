@@ -202,6 +202,9 @@ int64_t view_offset(const Node *view);
 /* Whether the elements along the last axis are next to each other. */
 bool has_dense_rows(const Node *node);
 
+/* Whether each pixel of a convolution or window depends on the same pixel of its input, and on no other. */
+bool is_pointwise(const Node *node, const Taps *taps);
+
 /* The type of what the primitive computes, before any epilogue. */
 Dtype core_dtype(const Node *node);
 

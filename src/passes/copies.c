@@ -42,7 +42,8 @@ static void house_output(Graph *g, Port *port, Facts *facts) {
         views[depth++] = x;
     }
     bool dense = is_dense(&x->shape, &strides);
-    if (is_computed(x) && !x->constant && !facts[x->id].housed && (dense || (x->prim == PRIM_MAP && !shared))) {
+    bool adapts = (x->prim == PRIM_MAP || x->prim == PRIM_CONV) && !shared; /* or its solver adds the copy */
+    if (is_computed(x) && !x->constant && !facts[x->id].housed && (dense || adapts)) {
         facts[x->id].housed = true;
     } else {
         g->origin = x->origin;

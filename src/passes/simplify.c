@@ -89,14 +89,6 @@ static Value simplify_map(Graph *g, const Node *map) {
     return KEEP;
 }
 
-static bool is_pointwise(const Node *node, const Taps *taps) {
-    for (int i = 0; i < node->shape.rank - 2; i++)
-        if (taps[i].size != 1 || taps[i].stride != 1 || taps[i].pad ||
-            node->shape.dim[i + 1] != node->in[0]->shape.dim[i + 1])
-            return false;
-    return true;
-}
-
 /* The taps of a window that never leaves its input, or 0. */
 static int64_t inner_taps(const Node *pool) {
     Box all = whole_box(&pool->shape);

@@ -231,14 +231,6 @@ static bool run(const Job *given) {
 
 /* ---- The offers ---- */
 
-static bool is_identity(const Im2col *s, const Shape *result) {
-    for (int axis = DEPTH; axis <= WIDTH; axis++) {
-        Taps taps = s->windows.taps[axis];
-        if (taps.size > 1 || taps.stride > 1 || taps.pad || result->dim[axis] != s->operand.dim[axis]) return false;
-    }
-    return true;
-}
-
 /* Backward, the order of the additions depends on where a line ends; and rows of dy that reach two cells are multiplied
  * for both, which cells of several filter heights keep rare. */
 static Shape cell_shape(const Im2col *s, const Shape *result) {
@@ -269,7 +261,7 @@ static const char *propose_matrices(const Problem *problem, Proposal *proposal, 
     Shape result = lifted_shape(&node->shape);
     if (!s->is_forward) s->windows.input = whole_box(&result);
     s->filter = filter_of(s->windows.taps, s->is_forward ? s->panels.depth : s->panels.columns);
-    s->is_pointwise = is_identity(s, &result);
+    s->is_pointwise = is_pointwise(node, node->conv.taps);
     s->row_floats = min64(rows_of(&s->filter), LONGEST_ROW);
     s->pitch = odd_pitch(s->row_floats);
     s->block_pixels =
