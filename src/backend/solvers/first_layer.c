@@ -20,7 +20,7 @@ static Blocks first_strip(const Box *box) {
 }
 
 typedef struct {
-    float *strip;
+    float *strip; /* [row][tap along the depth][column][channel] */
     void *registers;
 } Scratch;
 
@@ -28,7 +28,7 @@ static Scratch scratch_for(const FirstLayer *s, const Box *block, Workspace *wor
     const Taps *taps = s->geometry.classes->taps;
     int64_t pixels =
         length(read_span(taps[HEIGHT], block->axis[HEIGHT])) * length(read_span(taps[WIDTH], block->axis[WIDTH]));
-    float *strip = TAKE(workspace, float, pixels * s->geometry.panels.depth);
+    float *strip = TAKE(workspace, float, pixels *taps[DEPTH].size * s->geometry.panels.depth);
     return (Scratch){strip, take_registers(&s->epilogue, workspace)};
 }
 
@@ -45,20 +45,23 @@ static Cost cost(const Node *node, const Box *box) {
 
 static void copy_strip(const FirstLayer *s, const Tensor *x, const Box *block, Span down, Span across, float *strip) {
     const Shape *input = &s->geometry.input;
+    Taps deep = s->geometry.classes->taps[DEPTH];
     int64_t channels = input->dim[CHANNEL], pitch = length(across) * channels;
-    int64_t d = tap_position(s->geometry.classes->taps[DEPTH], block->axis[DEPTH].lo, 0);
     int64_t lo = max64(across.lo, 0), count = min64(across.hi, input->dim[WIDTH]) - lo;
     bool is_dense_line = x->strides[WIDTH] == channels && (channels == 1 || x->strides[CHANNEL] == 1);
-    memset(strip, 0, length(down) * pitch * sizeof *strip);
-    if (count <= 0 || !is_inside(d, input->dim[DEPTH])) return;
-    for (int64_t h = max64(down.lo, 0); h < min64(down.hi, input->dim[HEIGHT]); h++) {
-        float *to = strip + (h - down.lo) * pitch + (lo - across.lo) * channels,
-              *from = pixel_at(x, block->axis[BATCH].lo, d, h, lo);
-        if (is_dense_line)
-            memcpy(to, from, count * channels * sizeof *to);
-        else
-            s->rows.kernels->copy(&(Matrix){to, channels, 1}, &(Matrix){from, x->strides[WIDTH], x->strides[CHANNEL]},
-                                  count, channels);
+    memset(strip, 0, length(down) * deep.size * pitch * sizeof *strip);
+    for (int64_t tap = 0; tap < deep.size && count > 0; tap++) {
+        int64_t d = tap_position(deep, block->axis[DEPTH].lo, tap);
+        if (!is_inside(d, input->dim[DEPTH])) continue;
+        for (int64_t h = max64(down.lo, 0); h < min64(down.hi, input->dim[HEIGHT]); h++) {
+            float *to = strip + ((h - down.lo) * deep.size + tap) * pitch + (lo - across.lo) * channels,
+                  *from = pixel_at(x, block->axis[BATCH].lo, d, h, lo);
+            if (is_dense_line)
+                memcpy(to, from, count * channels * sizeof *to);
+            else
+                s->rows.kernels->copy(&(Matrix){to, channels, 1},
+                                      &(Matrix){from, x->strides[WIDTH], x->strides[CHANNEL]}, count, channels);
+        }
     }
 }
 
@@ -75,7 +78,8 @@ static bool run(const Job *given) {
         Span down = read_span(taps[HEIGHT], block->axis[HEIGHT]), across = read_span(taps[WIDTH], block->axis[WIDTH]);
         copy_strip(s, job->in, block, down, across, scratch.strip);
         int64_t channels = s->geometry.panels.depth, pitch = length(across) * channels;
-        int64_t strides[IMAGE_RANK] = {[HEIGHT] = taps[HEIGHT].stride * pitch, taps[WIDTH].stride * channels, 1};
+        int64_t strides[IMAGE_RANK] = {
+            [HEIGHT] = taps[HEIGHT].stride * taps[DEPTH].size * pitch, taps[WIDTH].stride * channels, 1};
         Tensor windows = {scratch.strip,
                           -block->axis[HEIGHT].lo * strides[HEIGHT] - block->axis[WIDTH].lo * strides[WIDTH], strides};
         LeftOperand left = {&windows, .tap_stride = taps[HEIGHT].dilation * pitch, .taps = s->rows.taps};
@@ -83,6 +87,17 @@ static bool run(const Job *given) {
         run_tail(&s->epilogue, job, block, scratch.registers);
     } while (next_block(&blocks));
     return true;
+}
+
+/* Puts the rows of a 3-D filter in the order in which the strip has them. */
+static void order_rows(Pool *pool, Panels *panels, const Taps *taps) {
+    int64_t *order = NEW(pool, int64_t, panels->taps), across = taps[WIDTH].size;
+    for (int64_t i = 0; i < panels->taps; i++) {
+        int64_t row = i / across;
+        int64_t tap = (row % taps[DEPTH].size * taps[HEIGHT].size + row / taps[DEPTH].size) * across + i % across;
+        order[i] = panels->tap_order ? panels->tap_order[tap] : tap;
+    }
+    panels->tap_order = order;
 }
 
 static const char *propose(const Problem *problem, Proposal *proposal) {
@@ -93,14 +108,14 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     if (why_not) return why_not;
     Panels *panels = &s->geometry.panels;
     const Taps *taps = s->geometry.classes->taps;
-    if (panels->groups > 1 || s->geometry.is_strided_backward || taps[DEPTH].size > 1)
-        return "is grouped, 3-D or a strided backward convolution";
-    if (taps[WIDTH].dilation > 1 ||
+    if (panels->groups > 1 || s->geometry.is_strided_backward) return "is grouped, or a strided backward convolution";
+    if (taps[WIDTH].dilation > 1 || (taps[DEPTH].size > 1 && taps[HEIGHT].dilation > 1) ||
         max64(max64(taps[HEIGHT].dilation, taps[HEIGHT].stride), taps[WIDTH].stride) > MAX_SPREAD)
         return "has taps too far apart";
+    order_rows(problem->pool, panels, taps);
     offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
     s->rows = *panels;
-    s->rows.taps = taps[HEIGHT].size;
+    s->rows.taps = taps[HEIGHT].size * taps[DEPTH].size;
     s->rows.depth *= taps[WIDTH].size;
     set_offer(proposal, row_grain(problem->node, panels->width), cost, run, s);
     why_not = plan_epilogue(problem, true, &s->epilogue);
