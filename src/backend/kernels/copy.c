@@ -1,13 +1,19 @@
 /* Moves matrices between layouts, and between their own type and 32-bit lanes. */
 #include "backend/kernels/convert.h"
 
-/* Interleaving the two halves log2(LANES) times transposes a square. */
+/* Interleaving halves twice transposes each 4x4 block, and dealing out whole blocks then puts those in their places.
+ * Processors have quick instructions for just these two shuffles. */
 INLINE void transpose_square(vf32 *square) {
-    vi32 low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES;
+    enum { BLOCKS = LANES / 4 };
+    vi32 lane = lane_numbers(), interleaving = (lane & ~3) + (lane >> 1 & 1) + (lane & 1) * LANES,
+         dealing = lane + (lane & ~3);
     UNROLL for (int round = 1; round < LANES; round *= 2) {
         vf32 next[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) next[i] =
-            shuffle(square[i / 2], square[i / 2 + LANES / 2], low + i % 2 * (LANES / 2));
+        UNROLL for (int i = 0; i < LANES; i++) {
+            int pair = (i & ~3) + i / 2 % 2, block = i / 4, even = block * 2 % BLOCKS * 4 + i % 4;
+            next[i] = round < 4 ? shuffle(square[pair], square[pair + 2], interleaving + i % 2 * 2)
+                                : shuffle(square[even], square[even + 4], dealing + block * 2 / BLOCKS * 4);
+        }
         UNROLL for (int i = 0; i < LANES; i++) square[i] = next[i];
     }
 }
@@ -16,24 +22,35 @@ INLINE void transpose_square(vf32 *square) {
 INLINE void transpose_block(float *to, int64_t to_stride, const float *from, int64_t from_stride, int rows,
                             int columns) {
     vf32 square[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) square[i] = i < columns ? load_some(from + i * from_stride, rows) : splat(0);
+    UNROLL for (int i = 0; i < LANES; i++) {
+        square[i] = i < columns ? load_some(from, rows) : splat(0);
+        ADVANCE(from, from_stride);
+    }
     transpose_square(square);
-    UNROLL for (int i = 0; i < LANES; i++) if (i < rows) store_some(to + i * to_stride, columns, square[i]);
+    UNROLL for (int i = 0; i < LANES; i++) {
+        if (i < rows) store_some(to, columns, square[i]);
+        ADVANCE(to, to_stride);
+    }
 }
 
+/* The side whose lines lie further apart is the less likely to be in cache. A few of those are followed at a time. */
 static void transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t rows,
                       int64_t columns) {
-    enum { STRIP = 4 * LANES }; /* of columns, so that few lines are read at a time */
-    for (int64_t strip = 0; strip < columns; strip += STRIP) {
+    enum { AHEAD = 32 };
+    bool writes_far = to_stride > from_stride;
+    for (int64_t strip = 0, step = writes_far ? columns : 2 * LANES; strip < columns; strip += step) {
         for (int64_t row = 0; row < rows; row += LANES) {
-            for (int64_t column = strip; column < min64(strip + STRIP, columns); column += LANES) {
+            for (int64_t column = strip; column < min64(strip + step, columns); column += LANES) {
                 float *corner = to + row * to_stride + column;
                 const float *source = from + column * from_stride + row;
                 int height = (int)min64(rows - row, LANES), width = (int)min64(columns - column, LANES);
-                if (height == LANES && width == LANES)
-                    transpose_block(corner, to_stride, source, from_stride, LANES, LANES);
-                else
+                if (height < LANES || width < LANES) {
                     transpose_block(corner, to_stride, source, from_stride, height, width);
+                    continue;
+                }
+                writes_far ? prefetch_tile(corner + AHEAD, to_stride, LANES, 1, true)
+                           : prefetch_tile(source + AHEAD, from_stride, LANES, 1, false);
+                transpose_block(corner, to_stride, source, from_stride, LANES, LANES);
             }
         }
     }
