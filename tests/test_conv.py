@@ -76,6 +76,18 @@ def test_narrow_floats_with_odd_counts(snug, tmp_path):
     assert not any(name == "reference" for _, name in ran(results))
 
 
+@pytest.mark.parametrize(("isa", "threads"), [("avx512", 7), ("avx2", 2), ("baseline", 1)])
+def test_channels_first_needs_no_transposes_with_one_tap(snug, isa, threads):
+    problems = ["mb3ic300oc70ih9kh1", "mb1ic2oc17iw2501kw1", "mb2ic5oc3id3ih2iw2100kd1kh1kw1", "mb1ic40oc9ih70kh1"]
+    results = solve(snug, *problems, "-F", 3, "-b", 1, "--solver", "planar", "--isa", isa, "--threads", threads)
+    assert [s["workspace_bytes"] <= threads * 100_000 for r in results for s in r["solvers"]] == [True] * 8
+
+
+def test_channels_first_is_transposed_in_bands(snug):
+    results = solve(snug, "mb1ic16oc16ih500kh3ph1", "-F", 0, "-V", 0, "--chosen", "--threads", 2)
+    assert max(s["workspace_bytes"] for r in results for s in r["solvers"]) < 16 * 500 * 500 * 4 / 5
+
+
 def test_long_sums_stay_accurate(snug):
     results = solve(snug, "mb1ic16oc16ih800kh3", "mb1ic2048oc16ih6kh3ph1", "-F", 5, "-I", "NHWC", "-O", "NHWC")
     assert ("backward-weights", "gradient_winograd:0") in ran(results)

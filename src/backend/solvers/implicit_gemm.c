@@ -1,14 +1,16 @@
 /* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied. */
-#include "backend/solvers/geometry.h"
+#include "backend/solvers/unfold.h"
 
 typedef struct {
     Epilogue epilogue;
     Geometry geometry;
     int64_t block_rows;
+    bool sums_apart; /* a panel of a block is summed in scratch, and then moved to the result */
 } ImplicitGemm;
 
 typedef struct {
     const float **rows;
+    float *sums;
     void *registers;
 } Scratch;
 
@@ -16,7 +18,8 @@ static Scratch scratch_for(const ImplicitGemm *s, const Box *box, Workspace *wor
     const Panels *p = &s->geometry.panels;
     int64_t count = min64(s->block_rows, rows_of(box));
     const float **rows = TAKE(workspace, const float *, (p->taps * count));
-    return (Scratch){rows, take_registers(&s->epilogue, workspace)};
+    float *sums = TAKE(workspace, float, s->sums_apart ? count * p->width : 0);
+    return (Scratch){rows, sums, take_registers(&s->epilogue, workspace)};
 }
 
 static Cost cost(const Node *node, const Box *box) {
@@ -31,14 +34,38 @@ static Cost cost(const Node *node, const Box *box) {
                   workspace.bytes};
 }
 
+static void fill_apart(const Job *job, const Box *block, const LeftOperand *left, const Scratch *scratch) {
+    const ImplicitGemm *s = state_of(job->node);
+    const Panels *p = &s->geometry.panels;
+    Box part = *block;
+    int64_t strides[IMAGE_RANK], end = columns_of(block).hi;
+    for (Span *columns = &part.axis[CHANNEL]; columns->lo < end; columns->lo = columns->hi) {
+        columns->hi = min64(round_down(columns->lo, p->width) + p->width, end);
+        Tensor sums = lay_out(&part, scratch->sums, p->width, strides);
+        multiply_block(&(Job){job->node, &part, job->in, &sums}, &part, p, &s->epilogue, left, NULL);
+        if (s->epilogue.tail)
+            run_tail_from(&s->epilogue, job, &sums, &part, scratch->registers);
+        else
+            copy_box(p->kernels, job->out, &sums, part);
+    }
+}
+
 static void fill_class(const Job *job, const PixelClass *class) {
     const ImplicitGemm *s = state_of(job->node);
+    if (!class->n_taps && !job->node->expr.count) {
+        clear_box(job->out, job->box);
+        return;
+    }
     Scratch scratch = scratch_for(s, job->box, &(Workspace){job->scratch});
     Windows windows = class_windows(&s->geometry, class);
     Blocks blocks = first_block(job->box, s->block_rows);
     do {
         point_block(&windows, job->in, s->geometry.zeros, &blocks.block, scratch.rows);
         LeftOperand left = {NULL, scratch.rows, rows_of(&blocks.block), class->first_tap, class->n_taps};
+        if (s->sums_apart) {
+            fill_apart(job, &blocks.block, &left, &scratch);
+            continue;
+        }
         multiply_block(job, &blocks.block, &s->geometry.panels, &s->epilogue, &left, NULL);
         run_tail(&s->epilogue, job, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
@@ -47,6 +74,13 @@ static void fill_class(const Job *job, const PixelClass *class) {
 static bool run(const Job *job) {
     const ImplicitGemm *s = state_of(job->node);
     return fill_classes(&s->geometry, job, fill_class);
+}
+
+/* The lines of a strided class do not follow each other evenly, so each would be a GEMM of its own. */
+static bool has_short_lines(const Node *node, const Geometry *g) {
+    enum { SHORT_LINE = 24, DEEP = 128 };
+    return g->is_strided_backward && g->panels.depth >= DEEP &&
+           node->shape.dim[node->shape.rank - 2] < SHORT_LINE * g->spacing[WIDTH];
 }
 
 static const char *propose(const Problem *problem, Proposal *proposal) {
@@ -60,7 +94,8 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     set_offer(proposal, row_grain(problem->node, panels->groups > 1 ? panel_grain(panels) : panels->kernels->lanes),
               cost, run, s);
     proposal->dense_inputs = 1;
-    why_not = plan_epilogue(problem, true, &s->epilogue);
+    s->sums_apart = has_short_lines(problem->node, &s->geometry);
+    why_not = plan_epilogue(problem, !s->sums_apart, &s->epilogue);
     proposal->offer.overwrites = overwritable_addend(&s->epilogue);
     return why_not;
 }

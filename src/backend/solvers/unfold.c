@@ -26,7 +26,7 @@ static void copy_rows(const Kernels *kernels, const Matrix *to, const Matrix *fr
         (from->dtype == SNUG_F32 ? kernels->copy : kernels->widen)(to, from, rows, columns);
 }
 
-static Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t strides[IMAGE_RANK]) {
+Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t strides[IMAGE_RANK]) {
     Tensor t = {room, -box->axis[CHANNEL].lo, strides, SNUG_F32};
     strides[CHANNEL] = 1;
     for (int axis = WIDTH; axis >= 0; pitch *= length(box->axis[axis--])) {
@@ -36,7 +36,7 @@ static Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t stride
     return t;
 }
 
-static void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *from, Box box) {
+void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *from, Box box) {
     if (!box_volume(&box)) return;
     Shape strides = shape_from(IMAGE_RANK, from->strides);
     if (length(box.axis[CHANNEL]) == 1) strides.dim[CHANNEL] = 1;
