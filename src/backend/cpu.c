@@ -18,7 +18,8 @@ static const Kernels *best_kernels(Pool *pool, const char *cap) {
     if (level >= 2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
         return &kernels_avx512;
-    if (level >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return &kernels_avx2;
+    if (level >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi"))
+        return &kernels_avx2;
 #endif
     return &kernels_baseline;
 }
@@ -37,6 +38,7 @@ const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
     cpu->kernels = best_kernels(pool, isa ? isa : getenv("SNUG_ISA"));
     cpu->machine = (Machine){
         .threads = threads ? threads : usable_threads(pool),
+        .nearest_cache = clamp64(sysconf(_SC_LEVEL1_DCACHE_SIZE), 32 << 10, 64 << 10),
         .private_cache = clamp64(sysconf(_SC_LEVEL2_CACHE_SIZE), 512 << 10, 2 << 20),
         .shared_cache = clamp64(sysconf(_SC_LEVEL3_CACHE_SIZE) / 3, 4 << 20, 12 << 20), /* others use it too */
         .shared_bandwidth = 70e9,

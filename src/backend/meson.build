@@ -27,6 +27,7 @@ sources += files(
   'solvers/reference.c',
   'solvers/scatter.c',
   'solvers/small_group.c',
+  'solvers/sparse.c',
   'solvers/tiling.c',
   'solvers/unfold.c',
   'solvers/weight_gradient.c',

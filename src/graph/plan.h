@@ -96,9 +96,9 @@ typedef struct {
 /* What the cost model knows of the machine. */
 typedef struct {
     int threads;
-    int64_t private_cache, shared_cache;       /* bytes: L2 and L3 */
-    double shared_bandwidth, memory_bandwidth; /* bytes per second and thread */
-    double peer_bandwidth;                     /* for what another thread has just written */
+    int64_t nearest_cache, private_cache, shared_cache; /* bytes: L1, L2 and L3 */
+    double shared_bandwidth, memory_bandwidth;          /* bytes per second and thread */
+    double peer_bandwidth;                              /* for what another thread has just written */
     double task_seconds, barrier_seconds, fork_seconds;
 } Machine;
 

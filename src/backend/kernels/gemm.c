@@ -14,21 +14,6 @@ enum { MAX_ROWS = 8 }; /* more row pointers would not fit the registers */
                      EACH_WIDTH(X, 5) EACH_WIDTH(X, 6) EACH_WIDTH(X, 7) EACH_WIDTH(X, 8)
 // clang-format on
 
-/* Walks through a GEMM's upcoming memory, a little with each step of the depth. */
-typedef struct {
-    uintptr_t at, step;
-} Prefetcher;
-
-INLINE Prefetcher start_prefetching(const Gemm *g, int64_t steps) {
-    if (!g->upcoming_bytes) return (Prefetcher){(uintptr_t)g->b, 0};
-    return (Prefetcher){(uintptr_t)g->upcoming, min64(ceil_div(g->upcoming_bytes, max64(steps, 1)), CACHE_LINE)};
-}
-
-INLINE void prefetch_next(Prefetcher *prefetcher) {
-    __builtin_prefetch((const void *)prefetcher->at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-    prefetcher->at += prefetcher->step;
-}
-
 /* A tile's sums, a row of b and one element of a fit the registers. */
 #define TILE_ROWS(vectors) ((REGISTERS - 1) / (vectors)-1 < MAX_ROWS ? (REGISTERS - 1) / (vectors)-1 : MAX_ROWS)
 

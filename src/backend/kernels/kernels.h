@@ -28,6 +28,8 @@ typedef struct {
     int64_t upcoming_bytes;
 } Gemm;
 
+enum { SPARSE_ROWS = 256, SPARSE_DEPTH = 64, SPARSE_VECTORS = 10 };
+
 /* A grouped convolution's Gemm, with `rows`. It has `columns` results for each `depth` inputs, and a vector takes
  * `groups` of those; n counts all the results, and b is [vector][b_step], starting with [tap][depth][lane]. */
 typedef struct {
@@ -166,6 +168,8 @@ typedef struct {
     const int *tile_rows; /* the most rows in a GEMM's register tile, by its vectors */
 
     void (*gemm)(const Gemm *gemm);
+    /* Leaves out the terms whose a is zero. It has one tap, dense rows, and the SPARSE_ bounds. */
+    void (*sparse_gemm)(const Gemm *gemm, bool keeps_zeros);
     /* For each channel, the position of the first maximum or NaN; -1 if there are no contenders. */
     void (*winners)(const Contenders *contenders, int64_t channels, int64_t *out);
     void (*depthwise)(const WindowRow *row);

@@ -6,6 +6,7 @@ kernel_sources = files(
   'groups.c',
   'map.c',
   'rows.c',
+  'sparse_gemm.c',
   'table.c',
   'weights.c',
   'window.c',
@@ -14,7 +15,7 @@ kernel_sources = files(
 
 isa_flags = {'baseline': []}
 if host_machine.cpu_family() == 'x86_64'
-  isa_flags += {'avx2': ['-mavx2', '-mfma'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma', '-mprfchw']}
+  isa_flags += {'avx2': ['-mavx2', '-mfma', '-mbmi'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma', '-mbmi', '-mprfchw']}
 endif
 
 # A fuzzer explores the readers, and would only be slowed by tracing the kernels' loops.

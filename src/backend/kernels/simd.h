@@ -81,6 +81,14 @@ INLINE vi32 lane_numbers(void) {
     return numbers;
 }
 
+#ifndef HAS_LANE_BITS
+INLINE uint32_t nonzero_lanes(vf32 x) {
+    vi32 bits = (x != 0) & ((vi32){0} + 1) << lane_numbers();
+    UNROLL for (int i = 1; i < LANES; i++) bits[0] |= bits[i];
+    return bits[0];
+}
+#endif
+
 INLINE vf32 combine(Opcode op, vf32 a, vf32 b) {
     return op == OP_ADD ? a + b : op == OP_MUL ? a * b : op == OP_MAX ? vmax(a, b) : vmin(a, b);
 }
@@ -106,6 +114,21 @@ INLINE float combine_lanes(Opcode op, vf32 x) {
 }
 
 enum { CACHE_LINE = 64 };
+
+/* Walks through a GEMM's upcoming memory, a little with each step of the depth. */
+typedef struct {
+    uintptr_t at, step;
+} Prefetcher;
+
+INLINE Prefetcher start_prefetching(const Gemm *g, int64_t steps) {
+    if (!g->upcoming_bytes) return (Prefetcher){(uintptr_t)g->b, 0};
+    return (Prefetcher){(uintptr_t)g->upcoming, min64(ceil_div(g->upcoming_bytes, max64(steps, 1)), CACHE_LINE)};
+}
+
+INLINE void prefetch_next(Prefetcher *prefetcher) {
+    __builtin_prefetch((const void *)prefetcher->at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+    prefetcher->at += prefetcher->step;
+}
 
 INLINE void prefetch_tile(const float *row, int64_t stride, int rows, int vectors, bool for_writing) {
     UNROLL for (int i = 0; i < rows; i++) {
@@ -154,6 +177,7 @@ extern const int KERNEL(tile_rows)[PANEL_VECTORS + 1];
 extern const WinogradForm KERNEL(winograd_forms)[];
 extern const GradientForm KERNEL(gradient_forms)[];
 void KERNEL(gemm)(const Gemm *gemm);
+void KERNEL(sparse_gemm)(const Gemm *gemm, bool keeps_zeros);
 void KERNEL(widen_weights)(const NarrowPart *part);
 void KERNEL(byte_gemm)(const ByteGemm *gemm);
 void KERNEL(group_gemm)(const GroupGemm *gemm);

@@ -7,6 +7,7 @@ const Kernels KERNEL(kernels) = {
     .depthwise_lines = DEPTHWISE_LINES,
     .tile_rows = KERNEL(tile_rows),
     .gemm = KERNEL(gemm),
+    .sparse_gemm = KERNEL(sparse_gemm),
     .depthwise = KERNEL(depthwise),
     .winners = KERNEL(winners),
     .pool = KERNEL(pool),

@@ -1,4 +1,6 @@
-/* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied. */
+/* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied.
+ * Variant 1 skips zeros. */
+#include "backend/solvers/sparse.h"
 #include "backend/solvers/unfold.h"
 
 typedef struct {
@@ -88,8 +90,12 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     ImplicitGemm *s = NEW(problem->pool, ImplicitGemm, 1);
     const char *why_not = find_geometry(problem, &s->geometry);
     if (why_not) return why_not;
+    if (problem->variant && s->geometry.is_strided_backward) return "is a strided backward convolution";
     Panels *panels = &s->geometry.panels;
-    offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
+    if (!problem->variant)
+        offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
+    else if ((why_not = offer_sparse_pack(problem, panels, proposal)))
+        return why_not;
     s->block_rows = clamp64(MAX_POINTERS / panels->taps, FEWEST_ROWS, block_rows(panels));
     set_offer(proposal, row_grain(problem->node, panels->groups > 1 ? panel_grain(panels) : panels->kernels->lanes),
               cost, run, s);
@@ -100,4 +106,4 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     return why_not;
 }
 
-const Solver implicit_gemm_solver = {"implicit_gemm", PRIM_CONV, .variants = 1, .propose = propose};
+const Solver implicit_gemm_solver = {"implicit_gemm", PRIM_CONV, .variants = 2, .propose = propose};

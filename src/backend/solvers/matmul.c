@@ -1,6 +1,6 @@
-/* Constant weights that all rows share are packed once. Any other right operand is packed a part at a time. */
-#include "backend/solvers/panels.h"
-#include "backend/walk.h"
+/* Constant weights that all rows share are packed once. Any other right operand is packed a part at a time.
+ * Variant 1 skips zeros. */
+#include "backend/solvers/sparse.h"
 
 typedef struct {
     Epilogue epilogue;
@@ -61,11 +61,18 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
                          .width = panel_width(kernels, last_extent(node))};
     m->is_shared = volume(&b->shape) == m->panels.depth * m->panels.columns;
     m->is_packed = m->is_shared && b->constant;
-    if (m->is_packed) offer_pack(&m->panels, m->panels.width, proposal);
+    if (problem->variant) {
+        const char *why_not =
+            m->is_packed ? offer_sparse_pack(problem, &m->panels, proposal) : "has no constant weights";
+        if (why_not) return why_not;
+        proposal->dense_inputs = 1;
+    } else if (m->is_packed) {
+        offer_pack(&m->panels, m->panels.width, proposal);
+    }
     set_offer(proposal, row_grain(node, kernels->lanes), cost, run, m);
     const char *why_not = plan_epilogue(problem, true, &m->epilogue);
     proposal->offer.overwrites = overwritable_addend(&m->epilogue);
     return why_not;
 }
 
-const Solver matmul_solver = {"gemm", PRIM_MATMUL, .variants = 1, .propose = propose};
+const Solver matmul_solver = {"gemm", PRIM_MATMUL, .variants = 2, .propose = propose};

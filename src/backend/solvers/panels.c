@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "backend/walk.h"
+#include "backend/solvers/sparse.h"
 
 /* The part of the depth that one call sums. It is fixed, because the rounding depends on it. */
 enum { DEPTH_BLOCK = 256 };
@@ -75,20 +75,27 @@ void replace_pack(Panels *p, int64_t size, bool (*run)(const Job *job), const vo
 /* Enough to spread the cost of a block, and of reading large weights again, and few enough to stay in cache. */
 int64_t block_rows(const Panels *p) {
     enum { FEWEST_ROWS = 256, BLOCK_FLOATS = 32 << 10 };
-    return max64(BLOCK_FLOATS / ((p->depth + p->columns) * p->groups), FEWEST_ROWS);
+    return p->sparse_depth ? SPARSE_ROWS : max64(BLOCK_FLOATS / ((p->depth + p->columns) * p->groups), FEWEST_ROWS);
 }
 
 int64_t spare_floats(const Panels *p) { return min64(p->depth, DEPTH_BLOCK) * p->width; }
+
+static int64_t depth_per_call(const Panels *p) {
+    return p->sparse_depth ? p->sparse_depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
+}
+
+static int64_t taps_per_call(const Panels *p) { return p->sparse_depth ? 1 : max64(DEPTH_BLOCK / p->depth, 1); }
 
 /* One panel times one part of the depth. */
 typedef struct {
     Gemm gemm;
     int64_t column, tap, depth; /* where it starts; the depth counts that of earlier groups */
-    bool is_first, is_last;
+    bool is_first, is_last, keeps_zeros;
 } Part;
 
 /* Changes the structures in place: copying one that was just written waits for all of the last tile's stores. */
-static void multiply_runs(const Job *job, Runs *runs, const Epilogue *epilogue, const LeftOperand *left, Part *part) {
+static void multiply_runs(const Job *job, Runs *runs, const Panels *p, const Epilogue *epilogue,
+                          const LeftOperand *left, Part *part) {
     Gemm *gemm = &part->gemm;
     int last = runs->at.rank - 1;
     int64_t row = 0;
@@ -108,7 +115,7 @@ static void multiply_runs(const Job *job, Runs *runs, const Epilogue *epilogue, 
             gemm->finish = (Finish){NULL, gemm->c, gemm->c_row};
         gemm->finish.lo = part->is_last ? epilogue->lo : -INFINITY;
         gemm->finish.hi = part->is_last ? epilogue->hi : INFINITY;
-        epilogue->kernels->gemm(gemm);
+        p->sparse_depth ? p->kernels->sparse_gemm(gemm, part->keeps_zeros) : p->kernels->gemm(gemm);
         if (gemm->upcoming) gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
         row += runs->rows;
     } while (next_run(runs));
@@ -130,8 +137,8 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
     Tensor stepped[] = {*job->out, epilogue->addend < 0 ? *job->out : job->in[epilogue->addend],
                         left->matrix ? *left->matrix : *job->out};
     Runs runs = first_run(block, stepped, COUNT(stepped));
-    int64_t n_runs = box_volume(&runs.rest), depth_step = ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
-    int64_t tap_step = max64(DEPTH_BLOCK / p->depth, 1);
+    int64_t n_runs = box_volume(&runs.rest), depth_step = depth_per_call(p), tap_step = taps_per_call(p);
+    bool is_thin = p->sparse_depth && rows_of(block) < 3; /* so that many of the weights are never read */
     Part part = {.gemm = {.m = runs.rows,
                           .a_tap = left->tap_stride,
                           .a_step = 1,
@@ -147,6 +154,7 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
             job->in[1].offset + (group * panels_per_group(p) + within / p->width) * p->size + within % p->width;
         part.gemm.n =
             min64(min64(p->width - within % p->width, p->columns - within), columns_of(block).hi - part.column);
+        part.keeps_zeros = p->sparse_depth && must_keep_zeros(p, floats_at(&job->in[1], panel - within % p->width));
         for (part.tap = 0; part.tap == 0 || part.tap < left->taps; part.tap += tap_step) {
             for (int64_t k = 0; k < p->depth; k += depth_step) {
                 part.depth = group * p->depth + k;
@@ -161,9 +169,9 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
                     part.gemm.b =
                         floats_at(&job->in[1], panel + ((left->first_tap + part.tap) * p->depth + k) * p->width);
                     part.gemm.upcoming = part.gemm.b + floats;
-                    part.gemm.upcoming_bytes = floats * (int64_t)sizeof(float) / n_runs;
+                    part.gemm.upcoming_bytes = is_thin ? 0 : floats * (int64_t)sizeof(float) / n_runs;
                 }
-                multiply_runs(job, &runs, epilogue, left, &part);
+                multiply_runs(job, &runs, p, epilogue, left, &part);
             }
         }
     }
@@ -189,8 +197,11 @@ double multiply_seconds(const Node *node, const Box *box, const Panels *p, doubl
     int64_t blocks = ceil_div(rows, block_rows(p)), run = ceil_div(rows, blocks);
     int axis = box->rank - 2;
     if (length(box->axis[axis]) < node->shape.dim[axis]) run = min64(run, length(box->axis[axis]));
-    int64_t depth = (int64_t)ceil(taps * (double)p->depth), parts = max64(ceil_div(depth, DEPTH_BLOCK), 1);
+    int64_t depth = (int64_t)ceil(taps * (double)p->depth);
+    int64_t parts = max64(ceil_div(depth, min64(p->depth, depth_per_call(p)) * taps_per_call(p)), 1);
     double calls = (double)rows / (double)run * (double)(groups * parts);
-    double cycles = calls * gemm_cycles(p->kernels, run, columns / groups, p->width, ceil_div(depth, parts));
+    double cycles =
+        calls * (p->sparse_depth ? sparse_cycles(p, run, columns / groups, ceil_div(depth, parts))
+                                 : gemm_cycles(p->kernels, run, columns / groups, p->width, ceil_div(depth, parts)));
     return CYCLE * ((double)(PER_BLOCK * blocks) + cycles);
 }

@@ -11,6 +11,8 @@ typedef struct {
     int depth_axis, column_axis;          /* of the source; the groups lie along its last axis */
     const int64_t *tap_order; /* each tap's row-major place among the source's; NULL for the same, -1 for zeros */
     int64_t width, size;      /* of a panel */
+    int64_t sparse_depth;     /* of one call of the kernel that skips zeros; 0 if it is not used */
+    double density;           /* the share of its terms that are expected not to be zero */
 } Panels;
 
 /* A whole number of vectors that wastes few lanes, and gives threads equal shares. */

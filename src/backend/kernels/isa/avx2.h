@@ -21,3 +21,6 @@ INLINE vf32 vsqrt(vf32 x) { return _mm256_sqrt_ps(x); }
 INLINE vf32 vround(vf32 x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 INLINE bool all_finite(vf32 x) { return !_mm256_movemask_ps(_mm256_cmp_ps(x * 0, x * 0, _CMP_UNORD_Q)); }
 INLINE vf32 multiply_pairs(vf32 a, vf32 b) { return (vf32)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+#define HAS_LANE_BITS
+INLINE uint32_t nonzero_lanes(vf32 x) { return _mm256_movemask_ps(_mm256_cmp_ps(x, (vf32){0}, _CMP_NEQ_UQ)); }

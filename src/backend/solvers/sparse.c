@@ -1,0 +1,83 @@
+#include "backend/solvers/sparse.h"
+
+static bool is_constant(const Expr *expr, int at) { return expr->instrs[at].op == OP_CONSTANT; }
+
+/* Whether the expression ends in a ReLU, perhaps with an upper bound. */
+static bool rectifies(const Expr *expr) {
+    for (int at = expr->count - 1; at >= 0;) {
+        const Instr *instr = &expr->instrs[at];
+        if (instr->op != OP_MAX && instr->op != OP_MIN) return false;
+        int bound = is_constant(expr, instr->arg[1]);
+        if (instr->op == OP_MAX)
+            return is_constant(expr, instr->arg[bound]) && expr->instrs[instr->arg[bound]].imm.f == 0;
+        at = instr->arg[!bound];
+    }
+    return false;
+}
+
+static bool has_residual(const Node *x) {
+    for (int i = x->n_core + (x->prim == PRIM_MAP); i < x->n_in; i++)
+        if (!x->in[i]->constant && same_shape(&x->in[i]->shape, &x->shape)) return true;
+    return false;
+}
+
+/* The share of x that is likely not to be zero. Trained networks tend to have less. A residual is seldom negative, so
+ * it leaves fewer zeros, as the maximum of some neighbours does. */
+static double expected_density(const Node *x) {
+    bool is_pooled = false;
+    for (x = viewed(x);
+         x->prim == PRIM_CONCAT || (x->prim == PRIM_WINDOW && x->window.fold == FOLD_MAX && !x->expr.count);
+         x = viewed(x->in[x->n_in - 1]))
+        is_pooled |= x->prim == PRIM_WINDOW;
+    if (!rectifies(&x->expr)) return 1;
+    return is_pooled ? 0.8 : has_residual(x) ? 0.7 : 0.5;
+}
+
+/* Of the taps of a forward convolution, the share that miss the padding. */
+static double share_inside(const Node *node) {
+    double share = 1;
+    for (int i = 0; node->prim == PRIM_CONV && node->conv.direction == CONV_FORWARD && i < node->shape.rank - 2; i++) {
+        Taps taps = node->conv.taps[i];
+        if (taps.stride == 1 && taps.size == 3 && taps.pad == taps.dilation)
+            share *= 1 - 2 * fmin((double)taps.pad / (double)node->shape.dim[i + 1], 1) / 3;
+    }
+    return share;
+}
+
+static bool run_pack(const Job *job) {
+    const Panels *p = state_of(job->node);
+    for (int64_t index = job->box->axis[0].lo; index < job->box->axis[0].hi; index++) {
+        float *panel = floats_at(job->out, job->out->offset + index * p->size);
+        int64_t weights = p->taps * p->depth * p->width;
+        pack_panel(p, job->node->in[0], job->in, index, 1, panel);
+        memset(panel + weights, 0, (p->size - weights) * sizeof *panel);
+        p->kernels->fold(OP_ADD, &(Matrix){panel, 1}, weights, 1, &panel[p->size - 1]);
+    }
+    return true;
+}
+
+const char *offer_sparse_pack(const Problem *problem, Panels *p, Proposal *proposal) {
+    enum { USUAL_VECTORS = 8, LONGEST_SUM = 16384 };
+    if (p->taps * p->depth > LONGEST_SUM) return "has sums too long to add up in parts of 64";
+
+    int64_t lanes = p->kernels->lanes, vectors = ceil_div(p->columns, lanes);
+    int64_t most = vectors > 2 * SPARSE_VECTORS ? USUAL_VECTORS : SPARSE_VECTORS;
+    offer_pack(p, ceil_div(vectors, ceil_div(vectors, most)) * lanes, proposal);
+    replace_pack(p, p->size + SNUG_ALIGNMENT / (int64_t)sizeof(float), run_pack, p, proposal);
+    int64_t fitting = problem->cpu->machine.nearest_cache * 5 / 6 / bytes_of(SNUG_F32, p->width);
+    p->sparse_depth = min64(round_down(fitting, lanes), SPARSE_DEPTH);
+    p->density = expected_density(problem->node->in[0]) * share_inside(problem->node);
+    return NULL;
+}
+
+static double panel_cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
+    enum { LATENCY = 4, PER_ROW = 22, PER_CALL = 60 };
+    double vectors = (double)ceil_div(columns, p->kernels->lanes);
+    double per_term = fmax((vectors + 1) / 2, LATENCY), filling = 2.2 * vectors * (double)depth;
+    return (double)rows * (p->density * (double)depth * per_term + vectors + PER_ROW) + filling + PER_CALL;
+}
+
+double sparse_cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
+    int64_t whole = columns / p->width, rest = columns % p->width;
+    return (double)whole * panel_cycles(p, rows, p->width, depth) + (rest ? panel_cycles(p, rows, rest, depth) : 0);
+}
