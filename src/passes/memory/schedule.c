@@ -294,11 +294,53 @@ static bool try_depth_first(Schedule *s, int64_t to_beat) {
     return false;
 }
 
+/* ---- Slight jobs, such as a batch norm's statistics or a small pack, would break the chains that they fall into ----
+ */
+
+static int64_t largest_tensor(const Node *node) {
+    int64_t bytes = node_bytes(node);
+    for (int k = 0; k < node->n_in; k++)
+        if (!node->in[k]->constant) bytes = max64(bytes, node_bytes(node->in[k]));
+    return bytes;
+}
+
+/* Jobs form runs, which have odd ranks. A slight one goes before the current run, or after it if it needs a result of
+ * it. The run ends when it has displaced enough, or when what was put off is wanted. True if the order changed. */
+static bool clear_runs(Schedule *s) {
+    enum { SLIGHT = 4, WORTH_A_CHAIN = 1 << 20 };
+    int64_t *keys = NEW(s->pool, int64_t, s->n_jobs), run = 1, largest = 0, displaced = 0; /* keys are -rank */
+    for (int i = 0; i < s->n_jobs; i++) {
+        const Node *node = s->order[i]->node;
+        s->order[i]->at = i;
+        int64_t needed = 0, bytes = largest_tensor(node);
+        for (int k = 0; k < node->n_in; k++)
+            if (s->job_of[node->in[k]->id]) needed = max64(needed, -keys[s->job_of[node->in[k]->id]->at]);
+        if (bytes < largest / SLIGHT &&
+            (node->prim == PRIM_MAP || node->prim == PRIM_REDUCE || node->prim == PRIM_PACK)) {
+            keys[i] = needed < run ? 1 - run : -1 - run;
+            displaced += node_bytes(node);
+            continue;
+        }
+        if (needed > run || displaced > largest / SLIGHT) {
+            run += 2;
+            displaced = 0;
+        }
+        largest = bytes < WORTH_A_CHAIN ? 0 : bytes;
+        keys[i] = -run;
+    }
+    const int *places = falling_order(s->pool, keys, s->n_jobs);
+    Job **given = pool_copy(s->pool, s->order, s->n_jobs, sizeof(Job *));
+    for (int i = 0; i < s->n_jobs; i++) (s->order[i] = given[places[i]])->at = i;
+    return memcmp(given, s->order, s->n_jobs * sizeof(Job *));
+}
+
 void schedule(Graph *g) {
     Schedule s = find_jobs(pool_child(g->pool), g);
+    Job **original = pool_copy(s.pool, s.order, s.n_jobs, sizeof(Job *));
     int64_t given = measure(&s), peak = given;
     if (peak > s.floor) peak = improve_stretches(&s);
     if (peak > s.floor && try_depth_first(&s, peak)) peak = improve_stretches(&s);
-    if (peak < given) adopt_order(&s, g);
+    if (peak >= given) s.order = original;
+    if (clear_runs(&s) || peak < given) adopt_order(&s, g);
     pool_free(s.pool);
 }
