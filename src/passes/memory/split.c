@@ -45,6 +45,7 @@ Traffic traffic_of(const Node *step, const Box *box) {
  * makes its readers wait, unless it follows a producer that was cut the same way. */
 static double foreign_bytes(const Planner *p, const Node *step, const Box *box, const Box *piece, const Shape *pieces,
                             int band_axis) {
+    if (step->prim == PRIM_PACK) return 0; /* it claims all of its inputs, but a piece reads only its share */
     int last = box->rank - 1;
     double across = (double)(pieces->dim[last] * (band_axis == UNBANDED ? 1 : pieces->dim[band_axis])), bytes = 0;
     double for_readers = (double)bytes_moved(step, piece) * (1 - 1 / across);
