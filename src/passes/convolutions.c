@@ -5,20 +5,14 @@ static bool is_weight_gradient(const Node *x) {
     return x->prim == PRIM_CONV && x->conv.direction == CONV_BACKWARD_WEIGHTS;
 }
 
-/* The 16-bit floats that x, or what x views, was cast from. Otherwise x. */
+/* The 16-bit floats that x, or what x views, was cast from. Otherwise x. A weight gradient reads all of both
+ * operands, so no chain could cast them band by band; its solvers do that. */
 static Value before_widening(Graph *g, Value x) {
     const Node *map = is_view(x) ? x->in[0] : x;
     if (!is_op(map, OP_CAST) || (map->in[0]->dtype != SNUG_F16 && map->in[0]->dtype != SNUG_BF16) ||
         map->dtype != SNUG_F32)
         return x;
     return is_view(x) ? same_view(g, x, map->in[0]) : map->in[0];
-}
-
-/* A weight gradient reads all of both operands, so no chain could cast them band by band; its solvers do that. */
-static Value read_narrow_floats(Graph *g, const Node *conv) {
-    Node narrow = *conv;
-    narrow.in = (Value[]){before_widening(g, conv->in[0]), before_widening(g, conv->in[1])};
-    return narrow.in[0] == conv->in[0] && narrow.in[1] == conv->in[1] ? KEEP : add_node(g, narrow);
 }
 
 /* The outputs along a spatial axis that have a tap within the input's extent. */
@@ -54,20 +48,12 @@ static Value skip_padding(Graph *g, const Node *conv) {
     return y;
 }
 
-Value simplify_conv(Graph *g, const Node *conv) {
-    if (is_weight_gradient(conv)) return read_narrow_floats(g, conv);
-    return conv->conv.direction == CONV_FORWARD ? skip_padding(g, conv) : KEEP;
-}
-
-/* With one tap, exchanging the operands transposes the gradient, and so spares the copy into a framework's [K][C]. */
-Value simplify_transpose(Graph *g, const Node *view) {
-    const Node *dw = view->in[0];
+/* With one tap, exchanging the operands transposes the gradient. */
+static Value exchange_operands(Graph *g, const Node *dw) {
     int last = dw->shape.rank - 1;
-    if (!is_weight_gradient(dw) || dw->uses > 1 || dw->conv.groups > 1) return KEEP;
-    Shape places = inverse_order(view->order), exchange = identity_order(last + 1);
-    if (places.dim[last] > places.dim[last - 1]) return KEEP;
     Value x = dw->in[0], dy = dw->in[1];
     Conv conv = dw->conv;
+    if (conv.groups > 1) return KEEP;
     for (int axis = 1; axis < last; axis++) {
         Taps taps = conv.taps[axis - 1];
         if (taps.size > 1 || taps.pad || (dy->shape.dim[axis] - 1) * taps.stride >= x->shape.dim[axis]) return KEEP;
@@ -76,6 +62,7 @@ Value simplify_transpose(Graph *g, const Node *view) {
         x = slice(g, x, axis, 0, dy->shape.dim[axis], conv.taps[axis - 1].stride);
         conv.taps[axis - 1].stride = 1;
     }
+    Shape exchange = identity_order(last + 1);
     exchange.dim[last] = last - 1;
     exchange.dim[last - 1] = last;
     Node exchanged = {PRIM_CONV,
@@ -86,5 +73,28 @@ Value simplify_transpose(Graph *g, const Node *view) {
                       .n_core = 2,
                       .conv = conv,
                       .origin = dw->origin};
-    return transpose(g, transpose(g, add_node(g, exchanged), exchange), *view->order);
+    return transpose(g, add_node(g, exchanged), exchange);
+}
+
+/* Vectors run along the columns, so where one side has few channels, the rows are the place for it. */
+static bool suits_rows(int64_t channels, int64_t others) {
+    enum { FEW = 48 };
+    return channels < FEW && channels < others;
+}
+
+Value simplify_conv(Graph *g, const Node *conv) {
+    if (!is_weight_gradient(conv)) return conv->conv.direction == CONV_FORWARD ? skip_padding(g, conv) : KEEP;
+    Node dw = *conv;
+    dw.in = (Value[]){before_widening(g, conv->in[0]), before_widening(g, conv->in[1])};
+    Value exchanged = suits_rows(last_extent(dw.in[1]), last_extent(dw.in[0])) ? exchange_operands(g, &dw) : KEEP;
+    return exchanged || (dw.in[0] == conv->in[0] && dw.in[1] == conv->in[1]) ? exchanged : add_node(g, dw);
+}
+
+/* An exchange also spares the copy into a framework's [K][C]. */
+Value simplify_transpose(Graph *g, const Node *view) {
+    const Node *dw = view->in[0];
+    if (!is_weight_gradient(dw) || dw->uses > 1 || suits_rows(last_extent(dw->in[0]), last_extent(dw))) return KEEP;
+    Shape places = inverse_order(view->order);
+    Value exchanged = places.dim[places.rank - 1] < places.dim[places.rank - 2] ? exchange_operands(g, dw) : KEEP;
+    return exchanged ? transpose(g, exchanged, *view->order) : KEEP;
 }
