@@ -46,39 +46,42 @@ void KERNEL(group_gemm)(const GroupGemm *g) {
     }
 }
 
-/* Up to TERMS rows of the gradient, from `first` on; spare sums repeat the first. */
-INLINE void sum_terms(const GroupGemm *groups, vi32 starts, int64_t first, int count, int64_t vector, int in, int out,
-                      float *dw) {
+/* Up to TERMS rows of the gradient, from `first` on; spare sums repeat the first. Unless it `picks`, each lane has a
+ * group of its own. */
+INLINE void sum_terms(const GroupGemm *groups, int64_t first, int count, bool picks, int in, int out, float *dw) {
     const Gemm *g = &groups->gemm;
-    const float *const *rows[TERMS], *dy = g->b + vector * groups->groups * groups->columns;
-    int64_t channel = vector * groups->groups * g->depth;
-    vi32 lanes[TERMS];
+    const float *const *rows[TERMS], *dy = g->b;
+    const char *upcoming = g->upcoming;
+    int64_t channel = g->a_row, lines_per_pixel = ceil_div(g->upcoming_bytes, g->m * CACHE_LINE);
+    vi32 lanes[TERMS], starts = picks ? group_starts(groups) : (vi32){0};
     vf32 sums[TERMS] = {0};
     UNROLL for (int i = 0; i < TERMS; i++) {
         int64_t term = first + (i < count ? i : 0);
-        rows[i] = g->rows + term / g->depth * g->a_tap;
-        lanes[i] = starts + (int)(term % g->depth);
+        rows[i] = g->rows + (picks ? term / g->depth : term) * g->a_tap;
+        lanes[i] = starts + (picks ? (int)(term % g->depth) : 0);
     }
     for (int64_t pixel = 0; pixel < g->m; pixel++, dy += g->b_step) {
+        for (int64_t i = 0; i < lines_per_pixel; i++, upcoming += CACHE_LINE) __builtin_prefetch(upcoming, 0, 2);
         vf32 gradient = load_some(dy, out);
-        UNROLL for (int i = 0; i < TERMS; i++) sums[i] =
-            multiply_add(pick(load_some(rows[i][pixel] + channel, in), lanes[i]), gradient, sums[i]);
+        UNROLL for (int i = 0; i < TERMS; i++) {
+            vf32 x = load_some(rows[i][pixel] + channel, in);
+            sums[i] = multiply_add(picks ? pick(x, lanes[i]) : x, gradient, sums[i]);
+        }
     }
     Finish finish = {.addend_stride = g->c_row, .lo = -INFINITY, .hi = INFINITY};
     finish_tile(sums, TERMS, count, 1, out, &finish, NULL, g->finish.addend ? dw : NULL, dw, g->c_row);
 }
 
 void KERNEL(group_gradient)(const GroupGemm *g, int64_t first, int64_t terms) {
-    vi32 starts = group_starts(g);
-    for (int64_t vector = 0, left = g->gemm.n / g->columns; left > 0; vector++, left -= g->groups) {
-        int in = (int)(min64(left, g->groups) * g->gemm.depth), out = (int)(min64(left, g->groups) * g->columns);
-        for (int64_t term = 0; term < terms; term += TERMS) {
-            int count = (int)min64(TERMS, terms - term);
-            float *dw = g->gemm.c + term * g->gemm.c_row + vector * g->groups * g->columns;
-            if (in == LANES && out == LANES)
-                sum_terms(g, starts, first + term, count, vector, LANES, LANES, dw);
-            else
-                sum_terms(g, starts, first + term, count, vector, in, out, dw);
-        }
+    int out = (int)g->gemm.n, in = (int)(out / g->columns * g->gemm.depth);
+    for (int64_t term = 0; term < terms; term += TERMS) {
+        int count = (int)min64(TERMS, terms - term);
+        float *dw = g->gemm.c + term * g->gemm.c_row;
+        if (in < LANES || out < LANES)
+            sum_terms(g, first + term, count, true, in, out, dw);
+        else if (g->columns > 1)
+            sum_terms(g, first + term, count, true, LANES, LANES, dw);
+        else
+            sum_terms(g, first + term, count, false, LANES, LANES, dw);
     }
 }

@@ -182,8 +182,8 @@ typedef struct {
     void (*widen_weights)(const NarrowPart *part);
     void (*byte_gemm)(const ByteGemm *gemm);
     void (*group_gemm)(const GroupGemm *gemm);
-    /* Rows of c are `terms` of the [tap][depth], from `first` on, summed over m pixels; b is dy, as [pixel][b_step]. Of
-     * the finish, it only adds c's old value if there is an addend. */
+    /* Rows of c are `terms` of the [tap][depth], from `first` on, summed over m pixels, for one vector of results. b
+     * is dy, as [pixel][b_step]. Of the finish, it only adds c's old value if there is an addend. */
     void (*group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);
 
     /* `matrices` has one for each that the slots name. `registers` is aligned. */

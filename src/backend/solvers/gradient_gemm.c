@@ -227,7 +227,7 @@ void sum_directly(const WeightGradient *s, const Summation *summation) {
         int64_t gemms = ceil_div(rows_of(&summation->filter), BLOCK_ROWS) * ceil_div(length(pass.columns), width);
         for (bool more = true; more; pixels = blocks.block, pass.is_first = false) {
             more = next_block(&blocks);
-            pass.lookahead = look_ahead(s, summation, more ? &blocks.block : NULL, gemms);
+            pass.lookahead = look_ahead(s, summation, blocks.block, !more, gemms);
             sum_block(&pass);
         }
     }

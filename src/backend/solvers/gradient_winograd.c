@@ -162,7 +162,7 @@ static bool sum_pieces(const Part *part, const Box *tiles) {
         transform_inputs(part, &block);
         transform_gradients(part, &block);
         multiply_points(part, rows_of(&block), done++ % BLOCKS_PER_SUM,
-                        look_ahead(part->s, &part->summation, more ? &next : NULL, m->tiling.points));
+                        look_ahead(part->s, &part->summation, next, !more, m->tiling.points));
         if ((!more || done % BLOCKS_PER_SUM == 0) && !transform_sums(part, done > BLOCKS_PER_SUM)) return false;
     }
     return true;

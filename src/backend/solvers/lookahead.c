@@ -1,6 +1,6 @@
 #include "backend/solvers/lookahead.h"
 
-/* Those of the box's first plane, unless they are mostly gaps. */
+/* Those of the box's first plane and of any that continue it, unless they are mostly gaps. */
 static Lines lines_of(const Tensor *t, const Box *box) {
     int64_t pixels = length(box->axis[WIDTH]), channels = length(box->axis[CHANNEL]);
     int64_t floats = (pixels - 1) * t->strides[WIDTH] + channels;
@@ -9,7 +9,9 @@ static Lines lines_of(const Tensor *t, const Box *box) {
         return (Lines){0};
     Shape first = box_start(box);
     Lines lines = {floats_at(t, offset_at(t, &first)), length(box->axis[HEIGHT]), t->strides[HEIGHT], floats};
-    return lines.stride == floats ? (Lines){lines.first, 1, 0, lines.count * floats} : lines;
+    for (int axis = HEIGHT; axis >= BATCH && (t->strides[axis] == lines.floats || length(box->axis[axis]) == 1); axis--)
+        lines = (Lines){lines.first, 1, 0, lines.floats * length(box->axis[axis])};
+    return lines;
 }
 
 Lookahead plan_lookahead(const Tensor *first, const Box *first_box, const Tensor *second, const Box *second_box,

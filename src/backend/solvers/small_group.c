@@ -104,83 +104,123 @@ static void fill_class(const Job *job, const PixelClass *class) {
     } while (next_block(&blocks));
 }
 
+/* The classes' pixels alternate in memory, so they take turns on bands that stay in cache. */
 static bool run(const Job *job) {
+    enum { BAND_FLOATS = 32 << 10 };
     const SmallGroup *s = state_of(job->node);
-    return fill_classes(&s->geometry, job, fill_class);
+    Blocks bands = first_block(job->box, max64(BAND_FLOATS / length(columns_of(job->box)), 8 * BLOCK_PIXELS));
+    Job band = *job;
+    band.box = &bands.block;
+    do fill_classes(&s->geometry, &band, fill_class);
+    while (next_block(&bands));
+    return true;
 }
 
-/* ---- Backward weights: a few vectors of channels at a time, which bounds what is staged ---- */
+/* ---- Backward weights: what has to be staged is taken a few vectors of channels at a time ---- */
 
-enum { BLOCK_VECTORS = 8, GRADIENT_PIXELS = 128, MOST_STAGED_PIXELS = 1 << 14 };
+enum { STAGED_VECTORS = 8, GRADIENT_PIXELS = 128, GRADIENT_FLOATS = 32 << 10, MOST_STAGED_PIXELS = 1 << 14 };
 
 typedef struct {
     const float **rows;
     float *x, *dy;
 } GradientScratch;
 
-static int64_t block_groups(const WeightGradient *s) {
-    return BLOCK_VECTORS * s->method.grain.dim[FILTER_OUT] / s->group_columns;
-}
+static int64_t vector_columns(const WeightGradient *s) { return s->method.grain.dim[FILTER_OUT]; }
+
 static int64_t all_taps(const WeightGradient *s) {
     return s->filter.dim[FILTER_DEPTH] * s->filter.dim[FILTER_HEIGHT] * s->filter.dim[FILTER_WIDTH];
 }
 
+static int64_t columns_per_pass(const WeightGradient *s) {
+    return s->stages_x ? STAGED_VECTORS * vector_columns(s) : s->filter.dim[FILTER_OUT];
+}
+
+static Blocks first_pixels(const WeightGradient *s, const Box *pixels) {
+    return first_block(pixels, clamp64(GRADIENT_FLOATS / columns_per_pass(s), GRADIENT_PIXELS / 2, GRADIENT_PIXELS));
+}
+
 static GradientScratch gradient_scratch(const WeightGradient *s, const Box *pixels, Workspace *workspace) {
-    Box block = first_block(pixels, GRADIENT_PIXELS).block;
+    Box block = first_pixels(s, pixels).block;
     int64_t lanes = s->windows.kernels->lanes;
     GradientScratch scratch = {TAKE(workspace, const float *, all_taps(s) * rows_of(&block))};
-    scratch.x = TAKE(workspace, float, s->stages_x ? most_read(&s->windows, &block) * BLOCK_VECTORS *lanes : 0);
-    scratch.dy = TAKE(workspace, float, rows_of(&block) * BLOCK_VECTORS * lanes);
+    scratch.x = TAKE(workspace, float, s->stages_x ? most_read(&s->windows, &block) * STAGED_VECTORS *lanes : 0);
+    scratch.dy = TAKE(workspace, float, rows_of(&block) * lanes);
     return scratch;
 }
 
 static Cost gradient_cost(const WeightGradient *s, const Box *filter, const Box *pixels) {
     Workspace workspace = {0};
     gradient_scratch(s, pixels, &workspace);
-    int64_t vectors = ceil_div(length(columns_of(filter)), s->method.grain.dim[FILTER_OUT]);
-    double per_pixel = (double)(2 * all_taps(s) * ceil_div(vectors, BLOCK_VECTORS)) +
-                       (double)vectors * (4 + 1.2 * (double)rows_of(filter));
+    int64_t columns = length(columns_of(filter));
+    double per_pixel = (double)(2 * all_taps(s) * ceil_div(columns, columns_per_pass(s))) +
+                       (double)ceil_div(columns, vector_columns(s)) * (4 + 1.2 * (double)rows_of(filter));
     return (Cost){CYCLE * per_pixel * (double)rows_of(pixels), workspace.bytes};
 }
 
-static void sum_groups(const WeightGradient *s, const Summation *summation, Box block, Span groups, bool adds) {
-    const Kernels *kernels = s->windows.kernels;
-    GradientScratch scratch = gradient_scratch(s, &summation->pixels, &(Workspace){summation->scratch});
-    int64_t depth = s->filter.dim[FILTER_IN], x_strides[IMAGE_RANK], dy_strides[IMAGE_RANK];
-    Span in = {groups.lo * depth, groups.hi * depth},
-         out = block.axis[CHANNEL] = (Span){groups.lo * s->group_columns, groups.hi * s->group_columns};
-    Box read = read_box(&s->windows, &block, in);
-    Tensor x = s->stages_x ? stage_box(kernels, &summation->x, &read, scratch.x, length(in), x_strides) : summation->x;
-    stage_box(kernels, &summation->dy, &block, scratch.dy, length(out), dy_strides);
-    x.offset += in.lo;
-    point_block(&s->windows, &x, s->method.state, &block, scratch.rows);
-    Runs rows = first_run(&summation->filter, &summation->dw, 1);
+/* A block of pixels on its way through some columns. */
+typedef struct {
+    const WeightGradient *s;
+    const Summation *summation;
+    GradientScratch scratch;
+    Box block;
+    bool adds;
+    Lookahead lookahead;
+} Pass;
 
-    for (int64_t first = 0, more = true; more; more = next_run(&rows), first += rows.rows) {
-        rows.at.dim[FILTER_OUT] = out.lo;
-        float *dw = floats_at(&summation->dw, offset_at(&summation->dw, &rows.at));
-        kernels->group_gradient(&(GroupGemm){{.m = rows_of(&block),
-                                              .n = length(out),
-                                              .depth = depth,
-                                              .rows = scratch.rows,
-                                              .a_tap = rows_of(&block),
-                                              .b = scratch.dy,
-                                              .b_step = length(out),
-                                              .c = dw,
-                                              .c_row = summation->dw.strides[rows.axis],
-                                              .finish = {.addend = adds ? dw : NULL}},
-                                             s->group_columns,
-                                             block_groups(s) / BLOCK_VECTORS},
-                                first, rows.rows);
+/* Points the GEMM at one vector of dy, which is staged unless its pixels are evenly spaced f32. */
+static void find_gradients(const Pass *pass, Span columns, Gemm *gemm) {
+    const Tensor *dy = &pass->summation->dy;
+    Box box = pass->block;
+    box.axis[CHANNEL] = columns;
+    Runs runs = first_run(&box, dy, 1);
+    bool stages = pass->s->stages_dy || runs.rows < gemm->m;
+    int64_t strides[IMAGE_RANK];
+    if (stages) stage_box(pass->s->windows.kernels, dy, &box, pass->scratch.dy, length(columns), strides);
+    gemm->b = stages ? pass->scratch.dy : floats_at(dy, offset_at(dy, &runs.at));
+    gemm->b_step = stages ? length(columns) : dy->strides[runs.axis];
+}
+
+static void sum_groups(Pass *pass, Span out) {
+    const WeightGradient *s = pass->s;
+    const Kernels *kernels = s->windows.kernels;
+    const Tensor *dw = &pass->summation->dw;
+    int64_t depth = s->filter.dim[FILTER_IN], pixels = rows_of(&pass->block), strides[IMAGE_RANK];
+    Span in = {out.lo / s->group_columns * depth, out.hi / s->group_columns * depth};
+    Box read = read_box(&s->windows, &pass->block, in);
+    Tensor x = pass->summation->x;
+    if (s->stages_x) x = stage_box(kernels, &x, &read, pass->scratch.x, length(in), strides);
+    x.offset += in.lo;
+    point_block(&s->windows, &x, s->method.state, &pass->block, pass->scratch.rows);
+    Runs terms = first_run(&pass->summation->filter, dw, 1);
+    GroupGemm g = {
+        {.m = pixels, .depth = depth, .rows = pass->scratch.rows, .a_tap = pixels, .c_row = dw->strides[terms.axis]},
+        s->group_columns,
+        vector_columns(s) / s->group_columns};
+    for (int64_t column = out.lo; column < out.hi; column += g.gemm.n, g.gemm.a_row += g.groups * depth) {
+        g.gemm.n = min64(vector_columns(s), out.hi - column);
+        g.gemm.upcoming_bytes = 0;
+        take_portion(&pass->lookahead, &g.gemm);
+        find_gradients(pass, (Span){column, column + g.gemm.n}, &g.gemm);
+        for (int64_t first = 0, more = true; more; more = next_run(&terms), first += terms.rows) {
+            terms.at.dim[FILTER_OUT] = column;
+            g.gemm.c = floats_at(dw, offset_at(dw, &terms.at));
+            g.gemm.finish.addend = pass->adds ? g.gemm.c : NULL;
+            kernels->group_gradient(&g, first, terms.rows);
+        }
     }
 }
 
 static void sum(const WeightGradient *s, const Summation *summation) {
-    Span columns = columns_of(&summation->filter), all = {columns.lo / s->group_columns, columns.hi / s->group_columns};
-    Blocks blocks = first_block(&summation->pixels, GRADIENT_PIXELS);
-    for (bool adds = false, more = true; more; more = next_block(&blocks), adds = true)
-        for (int64_t lo = all.lo; lo < all.hi; lo += block_groups(s))
-            sum_groups(s, summation, blocks.block, (Span){lo, min64(lo + block_groups(s), all.hi)}, adds);
+    Span all = columns_of(&summation->filter);
+    Blocks blocks = first_pixels(s, &summation->pixels);
+    Pass pass = {s, summation, gradient_scratch(s, &summation->pixels, &(Workspace){summation->scratch})};
+    for (bool more = true; more; pass.adds = true) {
+        pass.block = blocks.block;
+        more = next_block(&blocks);
+        pass.lookahead = look_ahead(s, summation, blocks.block, !more, ceil_div(length(all), vector_columns(s)));
+        for (int64_t lo = all.lo; lo < all.hi; lo += columns_per_pass(s))
+            sum_groups(&pass, (Span){lo, min64(lo + columns_per_pass(s), all.hi)});
+    }
 }
 
 static const char *propose_gradient(const Problem *problem, Proposal *proposal) {
@@ -191,8 +231,8 @@ static const char *propose_gradient(const Problem *problem, Proposal *proposal) 
     Box all = whole_box(&s->pixels), block = first_block(&all, GRADIENT_PIXELS).block;
     if (s->stages_x && most_read(&s->windows, &block) > MOST_STAGED_PIXELS) return "has taps too far apart";
     const Kernels *kernels = s->windows.kernels;
-    s->method = (GradientMethod){sum, gradient_cost, s->filter, true,
-                                 NEW(problem->pool, float, BLOCK_VECTORS * kernels->lanes)};
+    const float *zeros = NEW(problem->pool, float, last_extent(problem->node->in[0]));
+    s->method = (GradientMethod){sum, gradient_cost, s->filter, true, zeros};
     s->method.grain.dim[FILTER_OUT] =
         groups_per_vector(kernels, s->filter.dim[FILTER_IN], s->group_columns) * s->group_columns;
     return offer_gradient(problem, s, proposal);

@@ -152,11 +152,14 @@ const char *offer_gradient(const Problem *problem, WeightGradient *s, Proposal *
     return plan_epilogue(problem, false, &s->epilogue);
 }
 
-Lookahead look_ahead(const WeightGradient *s, const Summation *summation, const Box *next, int64_t gemms) {
-    if (!next) return (Lookahead){0};
-    Span in = summation->filter.axis[FILTER_IN];
-    Box read = read_box(&s->windows, next, (Span){summation->first_channel + in.lo, summation->first_channel + in.hi}),
-        pixels = *next;
-    pixels.axis[CHANNEL] = summation->filter.axis[FILTER_OUT];
-    return plan_lookahead(&summation->dy, &pixels, &summation->x, &read, gemms);
+Lookahead look_ahead(const WeightGradient *s, const Summation *summation, Box next, bool wraps, int64_t gemms) {
+    Span *along = &next.axis[s->slab_axis];
+    int64_t shift = wraps ? length(summation->pixels.axis[s->slab_axis]) : 0;
+    *along = (Span){along->lo + shift, min64(along->hi + shift, s->pixels.dim[s->slab_axis])};
+    if (length(*along) <= 0) return (Lookahead){0};
+    Span in = summation->filter.axis[FILTER_IN], out = next.axis[CHANNEL] = summation->filter.axis[FILTER_OUT];
+    in.hi += (out.hi - 1) / s->group_columns * s->filter.dim[FILTER_IN];
+    in.lo += summation->first_channel;
+    Box read = read_box(&s->windows, &next, in);
+    return plan_lookahead(&summation->dy, &next, &summation->x, &read, gemms);
 }

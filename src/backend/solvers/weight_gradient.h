@@ -51,5 +51,6 @@ Cost direct_cost(const WeightGradient *s, const Box *filter, const Box *pixels);
 const char *propose_gradient_by(void (*multiply)(const Gemm *gemm), int64_t width, const Problem *problem,
                                 Proposal *proposal);
 
-/* For the GEMMs of one block to fetch the operands of the `next`, which is a box of dy's pixels or NULL. */
-Lookahead look_ahead(const WeightGradient *s, const Summation *summation, const Box *next, int64_t gemms);
+/* For the GEMMs of one block to fetch the operands of the `next`, which is a box of dy's pixels. If the walk `wraps` to
+ * its first block, that of the next slab is fetched. */
+Lookahead look_ahead(const WeightGradient *s, const Summation *summation, Box next, bool wraps, int64_t gemms);
