@@ -151,11 +151,17 @@ static void add_single(Search *search, int at) {
     record(search, &g);
 }
 
+/* An output is never a window, so its channels may lie apart, if their planes are large enough to cut. */
+static bool is_output_in_planes(const Planner *p, const Node *step, int axis) {
+    enum { SMALLEST_PLANE = 128 };
+    const Storage *storage = storage_of(p, step);
+    return storage->class == BUFFER_OUTPUT && storage->root == step &&
+           step->strides.dim[axis] * step->shape.dim[axis] >= SMALLEST_PLANE;
+}
+
 static bool can_be_banded(const Planner *p, const Node *step, const Node *last, int axis) {
     if (step->shape.rank < axis + 2 || step->prim == PRIM_PACK || dtypes[step->dtype].bits < 8) return false;
-    /* An output is never a window, so its rows may lie in any way, as they do with channels first. */
-    bool is_output = storage_of(p, step)->class == BUFFER_OUTPUT && storage_of(p, step)->root == step;
-    if (alias_of(p, step)->aligned_axes <= axis && !is_output) return false;
+    if (alias_of(p, step)->aligned_axes <= axis && !is_output_in_planes(p, step, axis)) return false;
     for (int outer = 0; outer < axis; outer++)
         if (step->shape.dim[outer] != last->shape.dim[outer] || step->offer->grain.dim[outer] > 1) return false;
     return axis < 2 || (step->prim != PRIM_CONV && step->prim != PRIM_WINDOW);
