@@ -70,9 +70,14 @@ INLINE void interleave(float *to, const float *from, int64_t plane_stride, int c
     }
 }
 
+/* As bits, which may be no float's. */
+INLINE vf32 repeated(const float *p) { return (vf32)((vi32){0} + ((vi32)load_first(p, 1))[0]); }
+
 static void copy_line(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t length) {
     if (to_stride == 1 && from_stride == 1)
         EACH_VECTOR(at, count, length, store_some(to + at, count, load_some(from + at, count)));
+    else if (to_stride == 1 && from_stride == 0)
+        EACH_VECTOR(at, count, length, store_some(to + at, count, repeated(from)));
     else
         for (int64_t at = 0; at < length; at++) memcpy(to + at * to_stride, from + at * from_stride, sizeof *to);
 }

@@ -23,7 +23,10 @@ static bool scatter_plane(const Job *job, const Shape *at, int64_t columns) {
            updates = plane_of(&job->in[2], at, axis), y = plane_of(job->out, at, axis);
     int64_t extent = node->shape.dim[axis], together = indices.column_stride ? 1 : columns;
     bool adds = node->along.fold == FOLD_SUM;
-    kernels->copy(&y, &x, extent, columns);
+    if (axis == at->rank - 1)
+        kernels->copy(&(Matrix){y.data, 0, 1}, &(Matrix){x.data, 0, x.row_stride}, 1, extent);
+    else
+        kernels->copy(&y, &x, extent, columns);
     for (int64_t row = 0; row < node->in[2]->shape.dim[axis]; row++) {
         const int64_t *which = (const int64_t *)indices.data + row * indices.row_stride;
         const float *from = (const float *)updates.data + row * updates.row_stride;
