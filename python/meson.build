@@ -23,6 +23,7 @@ python.install_sources(
   'snug/torch/_schedule.py',
   'snug/torch/_segment.py',
   'snug/torch/_split.py',
+  'snug/torch/_tidying.py',
   'snug/torch/_values.py',
   subdir: 'snug/torch',
 )

@@ -158,6 +158,13 @@ def test_saved_tensors_outlive_later_steps():
     assert_same(*gradients)
 
 
+def test_what_depends_on_no_tensor_is_not_saved():
+    def function(x):
+        return nn.functional.interpolate(x, scale_factor=3, mode="bilinear")
+
+    assert not compiled(function)(leaf(1, 2, 5, 4)).grad_fn.saved_tensors
+
+
 def test_checkpoints_repeat_their_dropout():
     def function(x):
         return checkpoint(lambda y: nn.functional.dropout(y.sin()).exp(), x, use_reentrant=False)

@@ -45,6 +45,21 @@ def batch_norm(x: Tensor, gamma: Any, beta: Any, mean: Any, variance: Any, *sett
     return *results, aten.add(mean * (1 - momentum), own_mean, alpha=momentum).to(stored), new_variance.to(stored)
 
 
+def reflection_gradient(dy: Tensor, x: Tensor, pads: list[int]) -> Any:
+    """Folds the edges back an axis at a time. PyTorch's own decomposition indexes every element nine times."""
+    for at, (near, far) in enumerate(zip(pads[::2], pads[1::2], strict=True)):
+        axis, later, extent = -1 - at, [0, 0] * at, x.shape[-1 - at]
+        folded = aten.constant_pad_nd(dy, [*later, -near, -far])
+        if near > 0:
+            edge = dy.narrow(axis, 0, near).flip(axis)
+            folded = folded + aten.constant_pad_nd(edge, [*later, 1, extent - 1 - near])
+        if far > 0:
+            edge = dy.narrow(axis, -far, far).flip(axis)
+            folded = folded + aten.constant_pad_nd(edge, [*later, extent - 1 - far, 1])
+        dy = folded
+    return dy
+
+
 def dropout(x: Tensor, rate: float, is_training: bool | None) -> Any:
     """The mask depends on no tensor, so PyTorch can draw it, just as in eager mode, before the program starts."""
     if is_training is False or not 0 < rate < 1:
@@ -78,5 +93,7 @@ def decompositions() -> dict[Any, Any]:
             x, gamma, beta, None, None, *rest
         ),
         aten.native_batch_norm_backward.default: lambda *a: NotImplemented if a[7] else with_running_statistics(*a),
+        aten.reflection_pad1d_backward.default: reflection_gradient,
+        aten.reflection_pad2d_backward.default: reflection_gradient,
         aten.native_dropout.default: dropout,
     }

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from .._plan import Plan
 from ._decompositions import draw_mask
 from ._lowering import SYMBOLIC, traced
+from ._rules import aten
 from ._schedule import Schedule
+
+DRAWS = draw_mask._opoverload, aten.bernoulli.p  # the second drops whole channels or layers
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,6 @@ class Report:
 
 def report_on(direction: str, schedule: Schedule, seconds: float) -> Report:
     ops = {node: why for node, why in schedule.split.refusals.items() if not isinstance(traced(node), SYMBOLIC)}
-    left = Counter((str(node.target), why) for node, why in ops.items() if node.target is not draw_mask._opoverload)
+    left = Counter((str(node.target), why) for node, why in ops.items() if node.target not in DRAWS)
     plans = [segment.plan for segment in schedule.segments]
     return Report(direction, left, len(ops) - left.total(), plans, schedule.peak_bytes, seconds)

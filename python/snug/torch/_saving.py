@@ -5,46 +5,22 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._library import OverLimitError
-from ._layer_rules import UNREAD
-from ._lowering import Sizes, all_arguments, can_lower, is_item, is_view, traced
+from ._lowering import Sizes, can_lower, is_item, is_view, traced
 from ._rules import aten
 from ._schedule import Schedule, Task
 from ._split import is_product, size_of
+from ._tidying import passes_of, tidy
 
 # The parts of a limit to spend on saved tensors, tried in turn until the programs fit in the rest.
 SHARES = 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2
 FLOPS_PER_BYTE = 20  # that take the same time
 REDUCTION = 8  # a result this much smaller than its operand is always worth saving
-
-
-def read_clamped(gradient: Node) -> None:
-    """A clamp's result tells what was clamped as well as its input does, and the next layer saves that anyway."""
-    x, *bounds = all_arguments(gradient)[1:]
-    x = x.args[0] if x.target is aten.clone.default else x  # as after a clamp in place
-    for user in list(x.users):
-        is_clamp = user.target is aten.hardtanh.default and all_arguments(user)[1:] == bounds
-        if is_clamp and user < gradient and traced(x).dtype == torch.float32:
-            gradient.update_arg(1, user)
-
-
-def tidy(joint: GraphModule) -> None:
-    """Drops the reads that would save a tensor to no purpose."""
-    for node in joint.graph.nodes:
-        if node.target in (aten.detach.default, aten.alias.default):
-            node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
-        elif node.target is aten.hardtanh_backward.default:
-            read_clamped(node)
-        elif node.target in UNREAD and can_lower(node):
-            for position in UNREAD[node.target]:
-                node.update_arg(position, None)
-    joint.graph.eliminate_dead_code()
 
 
 def seconds_of(node: Node, sizes: Sizes) -> float:
@@ -149,11 +125,10 @@ def mutated(joint: GraphModule) -> set[Node]:
 def choices(joint: GraphModule, limit: int) -> Iterator[None]:
     """Marks the graph for ever less saving."""
     yield
-    calls = [node for node in joint.graph.nodes if node.op == "call_function"]
-    if any(node.is_impure(impure_random=False) for node in calls):
+    forward, backward = passes_of(joint)
+    if any(node.is_impure(impure_random=False) for node in forward + backward):
         return
-    end = max(at + 1 for at, node in enumerate(calls) if not at or node.meta.get("partitioner_tag") == "is_forward")
-    choice = Choice(calls[:end], calls[end:], mutated(joint))
+    choice = Choice(forward, backward, mutated(joint))
     for share in SHARES:
         if choice.shrink(share * limit):
             choice.mark()
