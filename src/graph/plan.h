@@ -20,7 +20,7 @@ typedef struct {
     const Node *holds; /* the first value in it; NULL for scratch */
     int64_t size, offset;
     int first, last; /* the stages, inclusive, in which a temporary is live */
-    int stream;      /* 1 + the stream that has it as a private window, or 0 */
+    int stream;      /* 1 + the thread that has it to itself, as a window or as scratch; or 0 */
 } Buffer;
 
 /* With the node's strides, this makes a Tensor. */

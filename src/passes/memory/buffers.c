@@ -1,6 +1,5 @@
 /* Turns storages into buffers. Storages that are paired in place share one, whose class is that of the last: so a run
  * of in-place steps computes straight into the caller's output or the persistent block. */
-#include "passes/memory/place.h"
 #include "passes/memory/planner.h"
 
 int add_buffer(Draft *d, Buffer buffer) {
@@ -57,46 +56,6 @@ void assign_buffers(Draft *d, const Course *courses, int count) {
         for (int at = course->chain.first; at < course->chain.end; at++)
             for (int i = 0; i < steps[at]->n_in; i++) touch(d, course, stage, storage_of(p, steps[at]->in[i]));
     }
-}
-
-/* A stage's private windows, which are placed as one buffer so that each stream's lie together. */
-typedef struct {
-    Buffer all;
-    int64_t per_stream, last_window;
-} Zone;
-
-static void add_to_zone(Zone *zone, Buffer *window) {
-    if (window->stream == 1) {
-        zone->last_window = zone->per_stream;
-        zone->per_stream += round_up(window->size, SNUG_ALIGNMENT);
-    }
-    window->offset = zone->last_window;
-    zone->all = (Buffer){.size = (window->stream - 1) * lane_pitch(zone->per_stream) + zone->per_stream,
-                         .first = window->first,
-                         .last = window->last};
-}
-
-int64_t place_arena(Draft *d, int first_buffer, int stages) {
-    if (!stages) return 0;
-    Buffer *first = d->plan->buffers + first_buffer, *end = d->plan->buffers + d->plan->n_buffers;
-    Buffer **placed = NEW(d->pool, Buffer *, end - first + stages);
-    Zone *zones = NEW(d->pool, Zone, stages);
-    snug_planner planner = d->planner->options.planner;
-    int count = 0;
-    for (Buffer *buffer = end; buffer != first;)
-        if (!(--buffer)->stream || planner != SNUG_PLANNER_PACKED) placed[count++] = buffer;
-    if (planner != SNUG_PLANNER_PACKED) return place_buffers(d->pool, placed, count, planner);
-
-    for (Buffer *buffer = first; buffer != end; buffer++)
-        if (buffer->stream) add_to_zone(&zones[buffer->first], buffer);
-    for (int stage = 0; stage < stages; stage++)
-        if (zones[stage].all.size) placed[count++] = &zones[stage].all;
-    int64_t bytes = place_buffers(d->pool, placed, count, planner);
-    for (Buffer *buffer = first; buffer != end; buffer++)
-        if (buffer->stream)
-            buffer->offset +=
-                zones[buffer->first].all.offset + (buffer->stream - 1) * lane_pitch(zones[buffer->first].per_stream);
-    return bytes;
 }
 
 /* Whether all reads of the input end by the first write to the output's buffer, which is in `course`. */

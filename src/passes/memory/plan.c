@@ -4,20 +4,19 @@
 #include "passes/memory/planner.h"
 #include "passes/memory/schedule.h"
 
-static Block make_block(Draft *d, const Sequence *sequence, const Chains *cover) {
+static void make_block(Draft *d, Block *block, const Sequence *sequence, const Chains *cover) {
     Course *courses = NEW(d->pool, Course, cover->count);
     for (int i = 0; i < cover->count; i++) courses[i] = plan_course(d->pool, d->planner, sequence, &cover->chains[i]);
     int first_buffer = d->plan->n_buffers;
     assign_buffers(d, courses, cover->count);
     if (sequence == &d->planner->main) report_pairs(d, courses, cover->count);
-    Block block = {NEW(d->pool, Stage, cover->count), cover->count, .threads = 1};
+    *block = (Block){NEW(d->pool, Stage, cover->count), cover->count, .threads = 1};
     for (int i = 0; i < cover->count; i++) {
-        block.stages[i] = make_stage(d, &courses[i], i);
-        for (int at = 0; at < block.stages[i].n_phases; at++)
-            block.threads = (int)max64(block.threads, block.stages[i].phases[at].n_lanes);
+        block->stages[i] = make_stage(d, &courses[i], i);
+        for (int at = 0; at < block->stages[i].n_phases; at++)
+            block->threads = (int)max64(block->threads, block->stages[i].phases[at].n_lanes);
     }
-    block.arena_bytes = place_arena(d, first_buffer, cover->count);
-    return block;
+    block->arena_bytes = place_arena(d, first_buffer, block);
 }
 
 /* Large constants are made a few megabytes at a time, so that their source can leave memory meanwhile. */
@@ -65,8 +64,8 @@ static Attempt attempt(Pool *parent, const Planner *p, const Chains *all, int64_
     Plan *plan = d.plan;
     plan->graph = p->graph;
     assign_fixed_buffers(&d);
-    plan->main = make_block(&d, &p->main, &cover);
-    plan->constants = make_block(&d, &p->constants, &constants);
+    make_block(&d, &plan->main, &p->main, &cover);
+    make_block(&d, &plan->constants, &p->constants, &constants);
     plan->threads = (int)max64(plan->main.threads, plan->constants.threads);
     plan->places = NEW(pool, Place, p->graph->n_nodes);
     EACH_NODE (node, p->graph)

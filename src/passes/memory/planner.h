@@ -168,7 +168,7 @@ bool may_overwrite(const Course *course, int step, const Storage *victim);
  */
 const Storage *find_victim(const Course *course, int writer, const bool *taken);
 
-/* ---- buffers.c and tasks.c ---- */
+/* ---- buffers.c, arena.c and tasks.c ---- */
 
 typedef struct {
     Pool *pool;
@@ -183,14 +183,7 @@ void report_pairs(Draft *draft, const Course *courses, int count);
 int add_buffer(Draft *draft, Buffer buffer);
 void assign_fixed_buffers(Draft *draft);
 
-/* From one thread's private bytes to the next's. The gap keeps a core's prefetcher off the lines that another writes.
- */
-static inline int64_t lane_pitch(int64_t bytes) {
-    enum { WIDEST_GAP = 32 << 10 };
-    return bytes + min64(round_down(bytes / 2, SNUG_ALIGNMENT), WIDEST_GAP);
-}
-
 /* Gives the temporaries from `first_buffer` on their offsets, and returns the arena's size. */
-int64_t place_arena(Draft *draft, int first_buffer, int stages);
+int64_t place_arena(Draft *draft, int first_buffer, const Block *block);
 
 Stage make_stage(Draft *draft, const Course *course, int index);

@@ -7,7 +7,6 @@ typedef struct {
     Draft *draft;
     const Course *course;
     Stage stage;
-    int scratch;           /* a buffer */
     int64_t scratch_bytes; /* per lane */
     int stream;
     int64_t image, fronts[MAX_CHAIN]; /* the row at the front of each window, by its first writer */
@@ -64,7 +63,7 @@ static void make_room(Writer *w, const Storage *window, const Band *band) {
 
 static void add_fill(Writer *w, int64_t lane, const Node *step, const Box *box, const Place *places) {
     w->scratch_bytes = max64(w->scratch_bytes, round_up(step->offer->cost(step, box).scratch, SNUG_ALIGNMENT));
-    add_task(w, lane, (Task){.fill = {step, *box, places, {w->scratch}}});
+    add_task(w, lane, (Task){.fill = {step, *box, places}});
 }
 
 static void add_band(Writer *w, const Band *band) {
@@ -91,16 +90,18 @@ static void add_band(Writer *w, const Band *band) {
 }
 
 /* A lane runs one task at a time, so all the steps of a stage share its scratch. */
-static void share_out_scratch(Writer *w) {
-    int64_t pitch = lane_pitch(w->scratch_bytes);
-    int lanes = 0;
+static void share_out_scratch(Writer *w, int index) {
+    int first = w->draft->plan->n_buffers, lanes = 1;
     for (const Phase *phase = w->stage.phases; phase < w->stage.phases + w->stage.n_phases; phase++) {
-        lanes = (int)max64(lanes, phase->n_lanes);
+        if (w->scratch_bytes) lanes = (int)max64(lanes, phase->n_lanes);
         for (int lane = 0; lane < phase->n_lanes; lane++)
-            for (int i = 0; i < phase->lanes[lane].n_tasks; i++)
-                if (!phase->lanes[lane].tasks[i].slides) phase->lanes[lane].tasks[i].fill.scratch.offset = lane * pitch;
+            for (Task *task = phase->lanes[lane].tasks; task < phase->lanes[lane].tasks + phase->lanes[lane].n_tasks;
+                 task++)
+                if (!task->slides) task->fill.scratch.buffer = first + (w->scratch_bytes ? lane : 0);
     }
-    w->draft->plan->buffers[w->scratch].size = (lanes - 1) * pitch + w->scratch_bytes;
+    for (int lane = 0; lane < lanes; lane++)
+        add_buffer(w->draft, (Buffer){BUFFER_TEMPORARY, .size = w->scratch_bytes, .first = index, .last = index,
+                                      .stream = lanes > 1 ? lane + 1 : 0});
 }
 
 Stage make_stage(Draft *draft, const Course *course, int index) {
@@ -108,8 +109,7 @@ Stage make_stage(Draft *draft, const Course *course, int index) {
     Writer w = {
         draft,
         course,
-        {course->sequence->steps + chain->first, .n_steps = chain->end - chain->first, .seconds = chain->seconds},
-        add_buffer(draft, (Buffer){BUFFER_TEMPORARY, .first = index, .last = index})};
+        {course->sequence->steps + chain->first, .n_steps = chain->end - chain->first, .seconds = chain->seconds}};
     if (chain->banding.is_private) add_phase(&w, course->n_streams);
     for (w.stream = 0; w.stream < course->n_streams; w.stream++) {
         const Stream *stream = &course->streams[w.stream];
@@ -119,6 +119,6 @@ Stage make_stage(Draft *draft, const Course *course, int index) {
             for (int i = 0; i < sweep->n_bands; i++) add_band(&w, &sweep->bands[i]);
         }
     }
-    share_out_scratch(&w);
+    share_out_scratch(&w, index);
     return w.stage;
 }
