@@ -174,6 +174,7 @@ typedef struct {
     bool no_chains;           /* runs each op over its whole tensor, for comparison */
     bool plan_only;           /* touches no weight and allocates no block: the program can be queried, but not run */
     bool caller_arena;        /* the program keeps no arena of its own: every snug_execute brings one */
+    bool unaligned_arena;     /* the caller's may start anywhere: snug_arena_bytes includes room to align it */
     bool flush_subnormals;    /* runs take them for zero, on every thread: some processors are slow on them */
     const char *solver;       /* forces this solver on every op that it accepts */
     const char *isa;          /* caps the instruction set: avx512, avx2 or baseline; default: $SNUG_ISA, or the best */
@@ -225,8 +226,8 @@ SNUG_API snug_status snug_bind(snug_program *program, const void *const *inputs,
 
 /* Runs once, allocating nothing. `inputs` and `outputs` have an entry per port (those of constants are ignored),
  * aligned for their type. An output may overlap no other port, except as an in-place pair. `arena` has snug_arena_bytes
- * bytes, aligned to SNUG_ALIGNMENT, and any content. Threads that bring an arena each run at once; those that pass NULL
- * take turns on the program's own. */
+ * bytes, aligned to SNUG_ALIGNMENT unless the options say otherwise, and any content. Threads that bring an arena each
+ * run at once; those that pass NULL take turns on the program's own. */
 SNUG_API snug_status snug_execute(const snug_program *program, const void *const *inputs, void *const *outputs,
                                   void *arena, snug_error *error);
 

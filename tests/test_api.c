@@ -198,6 +198,27 @@ static void an_allocator_that_refuses_is_an_error(void **state) {
     assert_int_equal(account.live, 0);
 }
 
+static void an_arena_may_start_anywhere_on_request(void **state) {
+    USE_POOL;
+    const snug_program *program =
+        bound_block(pool, (snug_options){.unaligned_arena = true}, filled(pool, WEIGHTS, 1.0F / CHANNELS));
+    for (int offset = 1; offset <= SNUG_ALIGNMENT; offset *= 4) {
+        char *arena = NEW(pool, char, offset + snug_arena_bytes(program) + 1),
+             *end = arena + offset + snug_arena_bytes(program);
+        assert_inner_pixel(pool, program, arena + offset, 1 + 9 * 9);
+        assert_true(!arena[offset - 1] && !*end);
+    }
+}
+
+static void programs_of_one_shape_keep_their_own_weights(void **state) {
+    USE_POOL;
+    float *w = filled(pool, WEIGHTS, 1.0F / CHANNELS);
+    const snug_program *first = bound_block(pool, (snug_options){0}, w);
+    for (int i = 0; i < WEIGHTS; i++) w[i] *= 2;
+    assert_inner_pixel(pool, bound_block(pool, (snug_options){0}, w), NULL, 1 + 18 * 18);
+    assert_inner_pixel(pool, first, NULL, 1 + 9 * 9);
+}
+
 static void misuse_is_refused(void **state) {
     USE_POOL;
     float *x = seeded(pool, ELEMENTS), *y = seeded(pool, ELEMENTS), *w = seeded(pool, WEIGHTS);
@@ -224,6 +245,8 @@ int main(void) {
         POOL_TEST(weights_change_only_when_they_are_bound),
         POOL_TEST(the_callers_allocator_supplies_exactly_the_stated_bytes),
         POOL_TEST(an_allocator_that_refuses_is_an_error),
+        POOL_TEST(an_arena_may_start_anywhere_on_request),
+        POOL_TEST(programs_of_one_shape_keep_their_own_weights),
         POOL_TEST(misuse_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

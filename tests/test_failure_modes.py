@@ -79,10 +79,132 @@ def test_a_team_smaller_than_planned_writes_everything(result, rng, env):
     np.testing.assert_array_equal(result(body, x, "--threads", 8, env=env, w=w), serial)
 
 
-@pytest.mark.parametrize("scale", [INF, -INF])
-def test_an_infinite_scale_is_not_folded_into_weights(result, scale):
-    y = result("p = MatMul(x, w) y = Mul(p, c)", ones(1, 2), w=np.float32([[2, 1], [-1, -2]]), c=np.float32(scale))
-    np.testing.assert_array_equal(y, [[scale, -scale]])
+MIXED = np.float32([[2, 1, 1], [-1, -2, 1]])
+
+
+@pytest.mark.parametrize("scale", [INF, [INF, -INF, 2], [3e38, 1, 0]])
+def test_a_huge_scale_is_not_folded_into_weights(result, scale):
+    y = result("p = MatMul(x, w) y = Mul(p, c)", ones(1, 2), w=MIXED, c=np.float32(scale))
+    np.testing.assert_array_equal(y, np.float32([[1, -1, 2]]) * np.float32(scale))
+
+
+def test_a_batch_norm_with_no_variance_is_not_folded(result):
+    body = "c = Conv(x, w) y = BatchNormalization<epsilon=0.0>(c, gamma, zeros, zeros, variance)"
+    terms = {"gamma": ones(3), "zeros": 0 * ones(3), "variance": np.float32([0, 0, 4])}
+    y = result(body, ones(1, 2, 1), w=MIXED.T[..., None].copy(), **terms)
+    assert y[0, 2, 0] == 1 and not np.isfinite(y[0, :2]).any()
+
+
+def test_an_infinite_scale_among_the_constants_of_a_json_graph(run, tmp_path):
+    w, c = tensor(1, (2, 3), property_type="constant"), tensor(3, (3,), property_type="constant")
+    product = op(0, "MatMul", [tensor(0, (1, 2)), w], [tensor(2, (1, 3))])
+    document = graph(product, op(1, "Multiply", [tensor(2, (1, 3)), c], [tensor(4, (1, 3))]))
+    y = run_graph(run, tmp_path / "graph.json", {0: ones(1, 2), 1: MIXED, 3: np.float32([INF, INF, 2])}, document)
+    np.testing.assert_array_equal(y[4], [[INF, -INF, 4]])
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "baseline"])
+def test_a_product_overflows_and_rounds_before_it_is_added(result, isa):
+    x, z = np.float32([2e19, 2e19, 0.1]), np.float32([-3e38, -INF, -(np.float32(0.1) ** 2)])
+    np.testing.assert_array_equal(result("p = Mul(x, x) y = Add(p, z)", x, "--isa", isa, z=z), [INF, NAN, 0])
+
+
+LONG_SUMS = {
+    "matmul": ("y = MatMul(x, w)", (2, 500_000), (500_000, 3), 500_000),
+    "narrow weights": ("h = Cast<to=10>(w) v = Cast<to=1>(h) y = MatMul(x, v)", (2, 200_000), (200_000, 16), 200_000),
+    "channels": ("y = Conv(x, w)", (1, 30_000, 2, 2), (3, 30_000, 1, 1), 30_000),
+    "transposed": ("y = ConvTranspose(x, w)", (1, 100_000, 2, 2), (100_000, 3, 1, 1), 100_000),
+    "taps": ("y = Conv(x, w)", (1, 1, 200_010), (2, 1, 200_000), 200_000),
+    "depthwise": ("y = Conv<group=16>(x, w)", (1, 16, 66, 66), (16, 1, 64, 64), 64 * 64),
+    "groups": ("y = Conv<group=8>(x, w)", (1, 32, 41, 41), (32, 4, 39, 39), 4 * 39 * 39),
+    "pool": ("p = AveragePool<kernel_shape=[200, 200]>(x) y = Mul(p, w)", (1, 4, 202, 202), (1,), 1),
+    "reduction": ("s = ReduceSum(x) y = Mul(s, w)", (1000, 1000), (1,), 10**6),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+def test_the_error_of_a_sum_does_not_grow_with_its_length(result, name):
+    body, x, w, terms = LONG_SUMS[name]
+    np.testing.assert_allclose(result(body, ones(*x) / 10, w=ones(*w) / 8), terms * 0.1 / 8, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "w"),
+    [
+        ("y = MatMul(x, w)", (3, 70_001), (70_001, 5)),
+        ("y = Conv<group=2, pads=[9, 3, 2, 8], strides=[2, 3]>(x, w)", (1, 2, 40, 37), (4, 1, 33, 35)),
+        ("y = ConvTranspose<group=2, pads=[9, 3, 2, 8], dilations=[2, 1]>(x, w)", (1, 2, 4, 3), (2, 1, 33, 35)),
+        ("y = ConvTranspose(x, w)", (1, 40_001, 2), (40_001, 3, 2)),
+        ("p = AveragePool<kernel_shape=[31, 40], pads=[9, 3, 2, 8]>(x) y = Add(p, w)", (1, 2, 40, 41), (1,)),
+    ],
+)
+def test_the_halves_of_a_long_sum_take_every_term_once(result, rng, body, x, w):
+    result(body, rng.standard_normal(x, np.float32), "--verify", w=rng.standard_normal(w, np.float32))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_bias_and_a_weight_gradient_of_many_pixels(run, tmp_path, rng, batch):
+    x = rng.uniform(0, 1, (batch, 2_200_002, 1)).astype(np.float32)
+    attrs = {"strides": [1], "pads_begin": [1], "pads_end": [1], "dilations": [1], "weights_shape": [3, 1, 1]}
+    both = [tensor(0, x.shape), tensor(0, x.shape)]
+    weights = op(0, "ConvolutionBackwardWeights", both, [tensor(1, (3, 1, 1))], **attrs)
+    bias = op(1, "BiasAddBackward", [tensor(2, (1, 40, 40, 2), "bf16")], [tensor(3, (2,), "bf16")])
+    got = run_graph(run, tmp_path / "graph.json", {0: x, 2: ones(1, 40, 40, 2)}, graph(weights, bias))
+    beside, itself = np.sum(x[:, 1:] * x[:, :-1], dtype=float), np.sum(x * x, dtype=float)
+    np.testing.assert_allclose(got[1].ravel(), [beside, itself, beside], rtol=1e-5)
+    np.testing.assert_array_equal(got[3], [1600, 1600])
+
+
+def test_a_slice_of_a_constant_keeps_only_its_part(snug, result, rng):
+    x, table = ones(4, 64), rng.standard_normal((4096, 64), np.float32)
+    y = result("s = Slice(table, lo, hi) y = Add(x, s)", x, table=table, lo=np.array([8]), hi=np.array([12]))
+    np.testing.assert_array_equal(y, x + table[8:12])
+    assert json.loads(snug("dump", "model.onnx", "--format", "json").stdout)["persistent_bytes"] == x.nbytes
+
+
+def test_ceil_mode_adds_no_window_outside_the_data(result):
+    x = np.arange(42, dtype=np.float32).reshape(1, 1, 6, 7)
+    for kind in ["MaxPool", "AveragePool"]:
+        y = result(f"y = {kind}<kernel_shape=[1, 1], strides=[2, 2], ceil_mode=1>(x)", x)
+        np.testing.assert_array_equal(y, x[..., ::2, ::2])
+
+
+def test_a_softmax_of_hidden_rows(result, run, tmp_path):
+    x = np.float32([[-INF, -INF, -INF], [NAN, -INF, -INF]])
+    assert np.isnan(result("y = Softmax(x)", x)).all()
+    document = graph(op(0, "SoftMax", [tensor(0, x.shape)], [tensor(1, x.shape)], mode="inf_as_zero"))
+    np.testing.assert_array_equal(run_graph(run, tmp_path / "g.json", {0: x}, document)[1], [[0] * 3, [NAN] * 3])
+
+
+def test_the_gradient_of_a_window_of_minus_infinity_stays_inside_it(run, tmp_path):
+    attrs = {"kernel": [2, 2], "strides": [2, 2], "pads_begin": [0, 0], "pads_end": [0, 0]}
+    x, dy = tensor(0, (1, 2, 4, 1)), tensor(1, (1, 1, 2, 1))
+    document = graph(op(0, "MaxPoolBackward", [x, dy], [tensor(2, x["shape"])], **attrs))
+    dx = run_graph(run, tmp_path / "g.json", {0: -INF * ones(1, 2, 4, 1), 1: [[[[1], [2]]]]}, document)[2]
+    assert (dx[:, :, :2].sum(), dx[:, :, 2:].sum()) == (1, 2)
+
+
+@pytest.mark.parametrize("solver", ["winograd", "implicit_gemm"])
+def test_one_infinity_reaches_nine_outputs(result, solver):
+    x, reached = ones(1, 16, 12, 12), np.zeros((1, 16, 12, 12), bool)
+    x[0, 0, 5, 5], reached[..., 4:7, 4:7] = INF, True
+    y = result("y = Conv<pads=[1, 1, 1, 1]>(x, w)", x, "--solver", solver, w=ones(16, 16, 3, 3))
+    assert (y[reached] == INF).all() and np.isfinite(y[~reached]).all()
+
+
+@pytest.mark.parametrize(("x", "w", "group"), [((2, 32, 16, 16), (32, 1, 3, 3), 32), ((1, 8, 4, 4), (16, 8, 3, 3), 1)])
+def test_winograd_keeps_f32_inside_an_f16_convolution(result, rng, x, w, group):
+    x, w = (rng.uniform(-40, 40, shape).astype(np.float16) for shape in (x, w))
+    body = f"h = Cast<to=10>(x) y = Conv<group={group}>(h, w)"
+    wanted = result(body, x.astype(np.float32), "--solver", "reference", w=w)
+    np.testing.assert_allclose(result(body, x.astype(np.float32), "--solver", "winograd", w=w), wanted, 1e-3, 0.1)
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "baseline"])
+def test_pairs_of_bytes_do_not_saturate(result, isa):
+    body = "a = Cast<to=2>(x) y = MatMulInteger(a, w)"
+    y = result(body, 255 * ones(1, 2), "--isa", isa, w=np.int8([[127, -128], [127, -128]]))
+    np.testing.assert_array_equal(y, [[64770, -65280]])
 
 
 def test_one_hot_rows_pick_their_weights_exactly(run, onnx_file, rng):

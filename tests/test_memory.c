@@ -219,6 +219,22 @@ static void a_scale_that_raises_the_rank_is_not_folded_away(void **state) {
     assert_true(y->rank == 1 && y->shape[0] == 64);
 }
 
+static void an_infinite_scale_that_is_bound_is_refused_unless_exact(void **state) {
+    USE_POOL;
+    Sketch s = new_sketch(pool);
+    Wire *x = sketch_input(&s, SNUG_F32, SHAPE(1, 2)),
+         *product = OP(&s, "MatMul", x, sketch_weights(&s, SNUG_F32, SHAPE(2, 2), 1));
+    OP(&s, "Mul", product, sketch_weights(&s, SNUG_F32, SHAPE(2), 1));
+    const void *inputs[] = {(float[]){1, 1}, (float[]){2, 1, -1, 1}, (float[]){INFINITY, 3}};
+    assert_int_equal(snug_bind(compile_sketch(&s, (snug_options){1}), inputs, &pool_error), SNUG_INVALID);
+    assert_contains(pool_error.message, "scale is infinite");
+    snug_program *program = compile_sketch(&s, (snug_options){1, .exact = true});
+    float y[2];
+    assert_ok(snug_bind(program, inputs, &pool_error));
+    assert_ok(snug_execute(program, inputs, (void *[]){y}, NULL, &pool_error));
+    assert_true(y[0] == INFINITY && y[1] == 6);
+}
+
 static void one_buffer_for_ports_that_are_no_pair_is_refused(void **state) {
     START;
     opaque(s, vector(s, 2), 2);
@@ -252,6 +268,7 @@ int main(void) {
         POOL_TEST(a_sum_after_a_depthwise_convolution_with_bias_takes_the_right_operand),
         POOL_TEST(partial_tiles_ignore_what_was_there),
         POOL_TEST(a_scale_that_raises_the_rank_is_not_folded_away),
+        POOL_TEST(an_infinite_scale_that_is_bound_is_refused_unless_exact),
         POOL_TEST(one_buffer_for_ports_that_are_no_pair_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

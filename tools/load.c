@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "api/program.h"
 #include "formats/ports.h"
 #include "graph/model.h"
 #include "progress.h"
@@ -67,12 +68,12 @@ static void set_shape(Pool *pool, snug_graph *graph, const char *name, const Sha
     check(pool, snug_graph_set_shape(graph, name, shape->rank, shape->dim, &error), &error);
 }
 
-/* An initializer is replaced, and an input whose value decides a shape becomes a constant. */
+/* A constant gets its value before compiling, and so does an input whose value decides a shape. */
 static void apply_input(Pool *pool, snug_graph *graph, const GivenInput *given) {
     const ModelTensor *input = find_tensor(graph, given->name);
     if (!input) return;
     if (is_open_shape(&input->tensor)) set_shape(pool, graph, given->name, &given->array.shape);
-    if (!input->data && !snug_graph_needs_value(graph, given->name)) return;
+    if (!input->data && !input->tensor.constant && !snug_graph_needs_value(graph, given->name)) return;
     snug_tensor tensor = resolved_input(graph, input);
     Shape shape = port_shape(&tensor), strides = dense_strides(&shape);
     memcpy(tensor.strides, strides.dim, sizeof tensor.strides);
@@ -101,11 +102,19 @@ snug_graph *load_graph(Pool *pool, const Args *args) {
 
 static void free_program(void *program) { snug_program_free(program); }
 
+static int64_t bytes_with_ports(Pool *pool, const Plan *plan) {
+    int64_t bytes = plan->persistent_bytes + plan->main.arena_bytes;
+    for (int i = 0; i < plan->graph->n_inputs; i++) bytes = checked_add(pool, bytes, plan->graph->inputs[i].bytes);
+    for (int i = 0; i < plan->graph->n_outputs; i++) bytes = checked_add(pool, bytes, plan->graph->outputs[i].bytes);
+    return bytes;
+}
+
 snug_program *compile_graph(Pool *pool, const snug_graph *graph, const snug_options *options) {
     snug_program *program;
     snug_error error;
     check(pool, snug_compile(graph, options, &program, &error), &error);
     pool_defer(pool, free_program, program);
     warn_once(NULL, snug_program_warning(program));
+    if (!options->plan_only) require_memory(pool, bytes_with_ports(pool, program->plan));
     return program;
 }

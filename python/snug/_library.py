@@ -73,6 +73,7 @@ class Options(ctypes.Structure):
         ("no_chains", c_bool),
         ("plan_only", c_bool),
         ("caller_arena", c_bool),
+        ("unaligned_arena", c_bool),
         ("flush_subnormals", c_bool),
         ("solver", c_char_p),
         ("isa", c_char_p),

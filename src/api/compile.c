@@ -87,8 +87,12 @@ const char *snug_program_warning(const snug_program *program) { return program->
 
 size_t snug_input_count(const snug_program *program) { return program->plan->graph->n_inputs; }
 size_t snug_output_count(const snug_program *program) { return program->plan->graph->n_outputs; }
-size_t snug_arena_bytes(const snug_program *program) { return program->plan->main.arena_bytes; }
 size_t snug_persistent_bytes(const snug_program *program) { return program->plan->persistent_bytes; }
+
+size_t snug_arena_bytes(const snug_program *program) {
+    int64_t bytes = program->plan->main.arena_bytes;
+    return bytes && program->options.unaligned_arena ? bytes + SNUG_ALIGNMENT - 1 : bytes;
+}
 
 const snug_tensor *snug_input(const snug_program *program, size_t index) {
     return index < snug_input_count(program) ? &program->plan->graph->inputs[index].tensor : NULL;

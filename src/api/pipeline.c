@@ -22,8 +22,10 @@ static const struct {
     {"layout", propagate_layouts},
     {"requantize", requantize},
     {"simplify", simplify},
+    {"sums", split_long_sums},
     {"fuse", fuse},
     {"attention", fuse_attention},
+    {"trim", trim_constants},
     {"copies", insert_copies},
     {"solvers", .choose = choose_solvers},
     {"constants", own_constants},
@@ -34,6 +36,7 @@ const char *pass_name(int index) { return index < COUNT(passes) ? passes[index].
 
 static Graph *lower(Pool *pool, Source source, const Preferences *preferences, int count) {
     Graph *g = source.make(pool, source.context);
+    g->is_exact = preferences->exact;
     for (int i = 0; i < count; i++) {
         if (passes[i].run == insert_copies && source.recomputes) recompute_maps(g);
         passes[i].run ? passes[i].run(g) : passes[i].choose(g, preferences);

@@ -1,9 +1,10 @@
 /* Binding and executing, after checking the caller's pointers. */
 #include "api/program.h"
 
-#define OUT_OF_RANGE "%s: an index is out of range"
-
 static const char *origin_of(const Node *step) { return step->origin ? step->origin : prim_name(step->prim); }
+static const char *fault_of(const Node *step) {
+    return step->along.fault ? step->along.fault : "an index is out of range";
+}
 
 static snug_status check_pointer(const Port *port, const void *data, const char *role, snug_error *error) {
     if (!port->bytes) return SNUG_OK;
@@ -37,6 +38,7 @@ snug_status execute_timed(const snug_program *program, const void *const *inputs
     if (check_runnable(program, error)) return SNUG_INVALID;
     if (!program->is_bound)
         return report(error, SNUG_INVALID, "the program has constant inputs, and needs snug_bind first");
+    if (arena && program->options.unaligned_arena) arena = (char *)arena + -(uintptr_t)arena % SNUG_ALIGNMENT;
     Execution execution = {program->plan,
                            inputs,
                            outputs,
@@ -47,13 +49,14 @@ snug_status execute_timed(const snug_program *program, const void *const *inputs
     if (!execution.arena && program->plan->main.arena_bytes)
         return report(error, SNUG_INVALID, "the program was compiled for the caller's arena, but that is NULL");
     if ((uintptr_t)arena % SNUG_ALIGNMENT)
-        return report(error, SNUG_INVALID, "the arena is not aligned to %d bytes", SNUG_ALIGNMENT);
+        return report(error, SNUG_INVALID, "the arena is not aligned to %d bytes, and unaligned_arena is not set",
+                      SNUG_ALIGNMENT);
     if (check_ports(&execution, error) || check_overlaps(&execution, program->extents, error)) return SNUG_INVALID;
 
     if (!arena) pthread_mutex_lock(program->arena_lock);
     const Node *faulty = execute_block(&execution, &program->plan->main);
     if (!arena) pthread_mutex_unlock(program->arena_lock);
-    return faulty ? report(error, SNUG_INVALID, OUT_OF_RANGE, origin_of(faulty)) : SNUG_OK;
+    return faulty ? report(error, SNUG_INVALID, "%s: %s", origin_of(faulty), fault_of(faulty)) : SNUG_OK;
 }
 
 snug_status snug_execute(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
@@ -92,7 +95,7 @@ void bind_constants(Pool *pool, snug_program *program, const void *const *inputs
     const Node *faulty = execute_block(&execution, &plan->constants);
     pool_free(temporary);
     program->is_bound = !faulty;
-    if (faulty) fail(pool, SNUG_INVALID, OUT_OF_RANGE, origin_of(faulty));
+    if (faulty) fail(pool, SNUG_INVALID, "%s: %s", origin_of(faulty), fault_of(faulty));
 }
 
 snug_status snug_bind(snug_program *program, const void *const *inputs, snug_error *error) {

@@ -113,7 +113,8 @@ struct Node {
         struct {
             int axis;
             Fold fold;
-        } along; /* PRIM_CONCAT, and PRIM_GATHER to PRIM_ARGSORT */
+            const char *fault; /* what an index out of range stands for, or NULL */
+        } along;               /* PRIM_CONCAT, and PRIM_GATHER to PRIM_ARGSORT */
         struct {
             Fold fold;
             uint32_t axes;
@@ -168,6 +169,7 @@ typedef struct {
     int n_nodes;
     Port *inputs, *outputs;
     int n_inputs, n_outputs;
+    bool is_exact;               /* as in snug_options */
     bool is_swept;               /* no node has been added or replaced since sweep() */
     const char *origin;          /* given to the nodes that are being added */
     struct Evaluated *evaluated; /* what evaluate() has worked out */

@@ -5,9 +5,6 @@
 #include "passes/match.h"
 #include "passes/passes.h"
 
-/* With fewer, most lanes would idle, and the scores are no larger than the keys anyway. */
-enum { FEWEST_QUERIES = 8 };
-
 /* If all that the expression does is to multiply or divide by a moderate number, multiplies `scale` by that. */
 static bool take_scale(const Expr *expr, float *scale) {
     if (expr->count != 3 || expr->instrs[2].dtype != SNUG_F32) return false;

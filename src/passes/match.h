@@ -34,6 +34,12 @@ static inline bool has_weights(const Node *product) {
 /* The other operand of a commutative `op` that has the number `wanted`, to six digits, as one. */
 Value beside(const Node *node, Opcode op, double wanted);
 
+/* A constant scale for each channel, in the form in which weights may be multiplied by it; or NULL if they may not. */
+Value foldable_scale(Graph *g, Value scale);
+
+/* Attention with fewer is not fused: most lanes would idle, and the scores are no larger than the keys anyway. */
+enum { FEWEST_QUERIES = 8 };
+
 /* The origin of a node that does the work of two. */
 const char *joined_origins(Pool *pool, const char *first, const char *then);
 

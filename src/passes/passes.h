@@ -24,11 +24,17 @@ void requantize(Graph *g);
 /* Algebra: drops what changes nothing, finds activations, and folds scales and shifts into weights. */
 void simplify(Graph *g);
 
+/* Halves the sums that are so long that their rounding errors would add up. */
+void split_long_sums(Graph *g);
+
 /* Joins maps with each other, and makes them epilogues of the steps that feed them. */
 void fuse(Graph *g);
 
 /* Joins a product, its softmax and the product with that into one step. */
 void fuse_attention(Graph *g);
+
+/* Copies the slices of a constant that leave some of it unread, so that the rest is not kept. */
+void trim_constants(Graph *g);
 
 /* Computes maps again for their late readers, which costs time and may lower the peak. False if it changed nothing. */
 bool recompute_maps(Graph *g);

@@ -66,11 +66,9 @@ static Value simplify_mul(Graph *g, Value a, Value b) {
     if (is_op(b, OP_SIGMOID) && b->in[0] == a) return unary(g, OP_SILU, a);
     Value x = gelu_argument(a, b);
     if (x) return unary(g, OP_GELU, x);
-    /* Infinite weights of both signs would sum to NaN. */
-    if (!is_channel_constant(b, a) || equals(b, INFINITY) || equals(b, -INFINITY)) return KEEP;
-    if (is_product(a)) return scaled_product(g, a, b);
     int i = biased_product(a);
-    return i < 0 ? KEEP : add(g, scaled_product(g, a->in[i], b), mul(g, a->in[1 - i], b));
+    if (!is_channel_constant(b, a) || (i < 0 && !is_product(a)) || !(b = foldable_scale(g, b))) return KEEP;
+    return i < 0 ? scaled_product(g, a, b) : add(g, scaled_product(g, a->in[i], b), mul(g, a->in[1 - i], b));
 }
 
 static Value simplify_add(Graph *g, Value a, Value b) {

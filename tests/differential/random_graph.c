@@ -70,8 +70,10 @@ static Shape input_shape(Maker *m, Flavour flavour) {
     const Shape most[] = {SHAPE(6, 5, 7, 6, 3), SHAPE(3, 20, 48, 24), SHAPE(3, 90, 70), SHAPE(2, 12, 60, 14)};
     Shape shape = most[flavour];
     if (flavour == ODD) shape.rank = roll(m->dice, 0, shape.rank);
-    for (int axis = 0; axis < shape.rank; axis++) shape.dim[axis] = roll(m->dice, 1, shape.dim[axis]);
-    if (flavour == TALL_IMAGES) shape.dim[2] += 60; /* many bands, so that windows slide */
+    bool is_large = flavour == ODD || one_in(m->dice, 5); /* those take most of the time */
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.dim[axis] = roll(m->dice, 1, is_large || axis == 1 ? shape.dim[axis] : ceil_div(shape.dim[axis], 3));
+    if (flavour == TALL_IMAGES) shape.dim[2] += is_large ? 60 : 24; /* many bands, so that windows slide */
     if (flavour != ODD && one_in(m->dice, 2)) shape.dim[0] = 1;
     return shape;
 }

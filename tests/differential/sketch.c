@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "api/program.h"
 #include "formats/json.h"
 #include "formats/json_text.h"
 
@@ -22,6 +23,10 @@ Model *read_sketch(Pool *pool, const json_t *graph) {
     pool_defer(pool, free, text);
     read_json_graph(model, (MappedFile){(const uint8_t *)text, strlen(text)});
     return model;
+}
+
+snug_program *compile_sketch(const Sketch *s, snug_options options) {
+    return compile_in_pool(s->pool, model_source(read_sketch(s->pool, s->graph)), options);
 }
 
 static Wire *new_wire(Sketch *s) {

@@ -25,6 +25,8 @@ Sketch new_sketch(Pool *pool);
 /* A graph's text as a model that lasts as long as the pool. */
 Model *read_sketch(Pool *pool, const json_t *graph);
 
+snug_program *compile_sketch(const Sketch *s, snug_options options); /* freed with the pool */
+
 Wire *sketch_input(Sketch *s, Dtype dtype, Shape shape);
 Wire *sketch_weights(Sketch *s, Dtype dtype, Shape shape, double scale); /* a constant, within ±scale */
 Wire *sketch_ints(Sketch *s, Shape values);

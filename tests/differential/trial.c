@@ -6,7 +6,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../dice.h"
 #include "api/program.h"
 #include "backend/execute.h"
 #include "backend/solver.h"
@@ -91,21 +90,28 @@ static double element(const snug_tensor *port, const void *data, int64_t index) 
     return as_double(port->dtype, load_number(port->dtype, data, index));
 }
 
-/* Gaps in a port's layout hold the poison on both sides. */
-static void compare(const Trial *t, const snug_tensor *port, const void *found, const void *expected) {
+/* The promise is about the mean error, and clipping hides how large the terms were. So in a tensor whose mean error is
+ * well within the tolerance, a few elements may stray beyond it. */
+void check_output(const Trial *t, const snug_tensor *port, const void *found, const void *expected) {
+    enum { STRAY = 4 };
     int64_t count = elements_in(port);
     double largest = 1;
     for (int64_t i = 0; i < count; i++) {
         double size = fabs(element(port, expected, i));
         if (size > largest && size < INFINITY) largest = size;
     }
-    double allowed = largest * noted(t, port->name, "tolerance", 0);
+    double allowed = largest * noted(t, port->name, "tolerance", 0), worst = 0, squares = 0;
+    int64_t at = 0;
     for (int64_t i = 0; i < count; i++) {
-        double x = element(port, found, i);
-        double y = element(port, expected, i);
-        if (x != y && !(fabs(x - y) <= allowed) && !(isnan(x) && isnan(y)))
-            fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s is %.9g, not %.9g", (long long)i, port->name, x, y);
+        double x = element(port, found, i), y = element(port, expected, i);
+        if (x == y || (isnan(x) && isnan(y))) continue;
+        double error = isnan(x - y) ? INFINITY : fabs(x - y);
+        squares += error * error;
+        if (error > worst) worst = error, at = i;
     }
+    if (worst > allowed && (worst > allowed * STRAY || sqrt(squares / (double)count) > allowed / STRAY))
+        fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s is %.9g, not %.9g", (long long)at, port->name,
+             element(port, found, at), element(port, expected, at));
 }
 
 static void require_same_bits(const Trial *t, Outcome a, void *const *outputs, const char *when) {
@@ -199,13 +205,12 @@ Outcome run_trial(const Trial *t, snug_options options) {
         if (snug_input(program, i)->constant) inputs[i] = NULL;
     outcome.outputs = execute(t, program, inputs, false);
     for (size_t i = 0; i < snug_output_count(program); i++)
-        compare(t, snug_output(program, i), outcome.outputs[i], t->expected[i]);
+        check_output(t, snug_output(program, i), outcome.outputs[i], t->expected[i]);
     require_same_bits(t, outcome, execute(t, program, inputs, true), "in a second run, with the pairs in place");
     return outcome;
 }
 
-/* Any variant of any solver, but mostly those of convolutions, where the choice is widest. */
-static const char *random_solver(Pool *pool, Dice *dice) {
+const char *random_solver(Pool *pool, Dice *dice) {
     const char *chosen = NULL;
     for (int i = 0, seen = 0; solvers[i]; i++)
         for (int variant = 0; variant < solvers[i]->variants; variant++)

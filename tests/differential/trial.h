@@ -2,6 +2,7 @@
  * and inputs are read-only. Whatever goes wrong fails through the pool. */
 #pragma once
 
+#include "../dice.h"
 #include "sketch.h"
 
 typedef struct {
@@ -16,6 +17,12 @@ typedef struct {
 /* The seed picks the values, which constants come with the graph and which are bound, and the guarded ends.
  * Some seeds put a NaN or an infinity into the first input. */
 Trial start_trial(Pool *pool, const json_t *graph, uint64_t seed);
+
+/* Gaps in the port's layout must hold the poison on both sides. */
+void check_output(const Trial *trial, const snug_tensor *port, const void *found, const void *expected);
+
+/* Any variant of any solver, but mostly those of convolutions, where the choice is widest. */
+const char *random_solver(Pool *pool, Dice *dice);
 
 typedef struct {
     snug_program *program; /* freed with the pool */

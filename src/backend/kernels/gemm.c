@@ -83,10 +83,37 @@ EACH_TILE(DEFINE_TILES)
 static Tiles *const tiles_of[PANEL_VECTORS + 1][MAX_ROWS + 1] = {EACH_TILE(LIST_TILES)};
 
 /* The rows are dealt out evenly, since a tile of one or two would wait for its own sums. */
-void KERNEL(gemm)(const Gemm *gemm) {
+static void multiply_rows(const Gemm *gemm) {
     int vectors = (int)ceil_div(gemm->n, LANES);
     int64_t tiles = ceil_div(gemm->m, KERNEL(tile_rows)[vectors]), rows = gemm->m / tiles, taller = gemm->m % tiles;
     Prefetcher prefetcher = start_prefetching(gemm, tiles * gemm->taps * gemm->depth);
     if (taller) tiles_of[vectors][rows + 1](gemm, 0, taller, &prefetcher);
     tiles_of[vectors][rows](gemm, taller * (rows + 1), tiles - taller, &prefetcher);
+}
+
+/* Rounding errors pile up along a chain of additions, so a long one is summed in parts. */
+enum { LONGEST_CHAIN = 512, PART = 256 };
+
+static void multiply_in_parts(const Gemm *g) {
+    for (int64_t tap = 0, tap_step = max64(PART / g->depth, 1); tap < g->taps; tap += tap_step) {
+        for (int64_t k = 0; k < g->depth; k += PART) {
+            Gemm part = *g;
+            part.taps = min64(tap_step, g->taps - tap);
+            part.depth = min64(PART, g->depth - k);
+            part.b += (tap * g->depth + k) * g->b_step;
+            if (g->rows) {
+                part.rows += tap * g->a_tap;
+                part.a_row += k * g->a_step;
+            } else {
+                part.a += tap * g->a_tap + k * g->a_step;
+            }
+            if (tap || k) part.finish = (Finish){NULL, g->c, g->c_row, g->finish.lo, g->finish.hi};
+            if (tap + tap_step < g->taps || k + PART < g->depth) part.finish.lo = -INFINITY, part.finish.hi = INFINITY;
+            multiply_rows(&part);
+        }
+    }
+}
+
+void KERNEL(gemm)(const Gemm *gemm) {
+    (gemm->taps * gemm->depth > LONGEST_CHAIN ? multiply_in_parts : multiply_rows)(gemm);
 }
