@@ -1,14 +1,27 @@
 """The limits of docs/limits.md, and graphs that are huge in one way or another."""
 
 import json
+import subprocess
 
 import numpy as np
+import onnx
 import pytest
+from conftest import IS_SANITIZED, TOOL
 from onednn_json import graph, op
 
 
 def tensor(number, *shape):
     return {"id": number, "dtype": "f32", "shape": shape}
+
+
+def refusal(path, command="dump"):
+    """The message, once it is seen to take under a second of processor time and 100 MiB."""
+    arguments = ["time", "--format", "%U %S %M", TOOL, command, path]
+    process = subprocess.run(arguments, capture_output=True, text=True, check=False)
+    user, system, kilobytes = map(float, process.stderr.split()[-3:])
+    assert process.returncode == 1, process.stderr
+    assert IS_SANITIZED or (user + system < 1 and kilobytes < 100 << 10)
+    return process.stderr
 
 
 def relu(*shape):
@@ -18,30 +31,41 @@ def relu(*shape):
 @pytest.mark.parametrize(
     ("text", "limit"),
     [
-        pytest.param('{"graph": [' + "{}," * 2**20 + "{}]}", "at most 1048576 ops", id="ops"),
+        pytest.param('{"graph": [' + ("{}," + " " * 120) * 2**20 + "{}]}", "at most 1048576 ops", id="ops"),
         pytest.param('{"graph": [{"id": ' + "[" * 100_000, "depth", id="nesting"),
         pytest.param(relu(*[1] * 13), "the limit is 12", id="axes"),
         pytest.param(relu(2**24, 2**24, 2), "2^48", id="elements"),
     ],
 )
-def test_a_refusal_names_the_limit(snug, tmp_path, text, limit):
+def test_a_refusal_names_the_limit(tmp_path, text, limit):
     (tmp_path / "graph.json").write_text(text)
-    assert limit in snug("dump", "graph.json", status=1).stderr
+    assert limit in refusal(tmp_path / "graph.json")
 
 
 @pytest.mark.parametrize(("command", "size", "limit"), [("dump", 2**30, "1 GiB"), ("pack", 2**28, "256 MiB")])
-def test_a_file_that_is_too_large_is_not_read(snug, tmp_path, command, size, limit):
+def test_a_file_that_is_too_large_is_not_read(tmp_path, command, size, limit):
     with (tmp_path / "sparse").open("w") as file:
         file.write("{")
         file.truncate(size + 1)
-    assert limit in snug(command, "sparse", status=1).stderr
+    assert limit in refusal(tmp_path / "sparse", command)
 
 
 def test_a_plan_beyond_the_machine_can_be_dumped_but_not_run(snug, tmp_path):
     products = [op(i, "MatMul", [tensor(i, 2**38, 64), tensor(9, 64, 64)], [{"id": i + 1}]) for i in range(3)]
     (tmp_path / "graph.json").write_text(json.dumps(graph(*products)))
     assert json.loads(snug("dump", "graph.json", "--format", "json").stdout)["arena_bytes"] >= 2**46
-    assert "more than the machine has" in snug("run", "graph.json", status=1).stderr
+    assert "more than the machine has" in refusal(tmp_path / "graph.json", "run")
+    (tmp_path / "graph.json").write_text(relu(2**20, 2**20))
+    assert "more than the machine has" in refusal(tmp_path / "graph.json", "run")
+
+
+def test_too_many_onnx_ops_are_counted_and_not_read(onnx_file):
+    halves = (f'<domain: "local"> f{i + 1} (x) => (y) {{ h = local.f{i}(x) y = local.f{i}(h) }}' for i in range(40))
+    model = 'g (float[2] x) => (y) { y = local.f40(x) } <domain: "local"> f0 (x) => (y) { y = Neg(x) }'
+    assert "over 1048576 ops" in refusal(onnx_file(model + " ".join(halves)))
+    flat = onnx.load(onnx_file("g (float[2] x) => (y) { y = Neg(x) }"))
+    flat.graph.MergeFromString(onnx.GraphProto(node=flat.graph.node).SerializeToString() * 2**20)
+    assert "over 1048576 ops" in refusal(onnx_file(flat))
 
 
 def test_a_deep_graph_needs_no_stack(snug, tmp_path):
@@ -55,3 +79,5 @@ def test_a_small_model_cannot_ask_for_huge_tables(snug, onnx_file):
     assert "2^24 taps" in snug("dump", onnx_file(resize, sizes=np.array([2, 2**30])), status=1).stderr
     counted = "g (float[2] x) => (float[] y) { r = Range(one, many, one) s = ReduceMin(r) y = Expand(x, s) }"
     assert "compile time" in snug("dump", onnx_file(counted, one=np.array(1), many=np.array(2**32)), status=1).stderr
+    pad = 'g (float[2] x) => (float[] y) { y = Pad<mode="edge">(x, pads) }'
+    assert "2^24 elements" in refusal(onnx_file(pad, pads=np.array([2**32, 0])))

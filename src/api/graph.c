@@ -209,6 +209,7 @@ snug_status snug_graph_save_json(const snug_graph *graph, const char *path, snug
     if (!pool) return SNUG_NO_MEMORY;
     const Value *values = try_inferring(pool, graph);
     if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
+    if (pool_status(pool) == SNUG_NO_MEMORY) fail(pool, SNUG_NO_MEMORY, "out of memory");
     require(pool, path, "the path");
     write_json_graph(pool, graph, values, path);
     pool_free(pool);

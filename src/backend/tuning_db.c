@@ -13,7 +13,7 @@
 #include "base/file.h"
 #include "base/units.h"
 
-enum { FORMAT_VERSION = 1, LOCK_SECONDS = 5, LOCK_POLL_MICROSECONDS = 2000 };
+enum { FORMAT_VERSION = 1, MAX_BYTES = 256 << 20, LOCK_SECONDS = 5, LOCK_POLL_MICROSECONDS = 2000 };
 
 static void release_json(void *json) { json_decref(json); }
 
@@ -36,6 +36,7 @@ static json_t *read_document(Pool *pool, const char *path) {
     bool exists = !stat(path, &info);
     if (!exists && errno != ENOENT && errno != ENOTDIR) fail(pool, SNUG_IO, "%s", strerror(errno));
     if (exists && !S_ISREG(info.st_mode)) fail(pool, SNUG_IO, "it is not a regular file");
+    if (exists && info.st_size > MAX_BYTES) fail(pool, SNUG_IO, "it has over %d MiB", MAX_BYTES >> 20);
     if (!exists || !info.st_size) return owned(pool, json_pack("{s:i, s:{}}", "version", FORMAT_VERSION, "problems"));
     json_error_t error;
     json_t *document = json_load_file(path, 0, &error);

@@ -2,17 +2,20 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define MAX_STREAM_BYTES (INT64_C(4) << 30)
+
 static _Noreturn void fail_on_file(Pool *pool, const char *action, const char *path) {
     int cause = errno;
     const char *place = set_place(pool, NULL);
     if (place && strcmp(place, path) != 0) set_place(pool, place);
-    fail(pool, SNUG_IO, "%s: cannot %s: %s", path, action, strerror(cause));
+    fail(pool, cause == ENOMEM ? SNUG_NO_MEMORY : SNUG_IO, "%s: cannot %s: %s", path, action, strerror(cause));
 }
 
 typedef struct {
@@ -36,10 +39,11 @@ static void release_mapping(void *object) {
 static bool copy_stream(Mapping *mapping) {
     mapping->copy = memfd_create("snug", MFD_CLOEXEC);
     char block[1 << 14];
-    while (mapping->copy >= 0) {
+    for (int64_t total = 0; mapping->copy >= 0;) {
         ssize_t got = TEMP_FAILURE_RETRY(read(mapping->source, block, sizeof block));
         if (got <= 0) return got == 0;
-        if (write(mapping->copy, block, got) != got) break;
+        errno = EFBIG;
+        if ((total += got) > MAX_STREAM_BYTES || write(mapping->copy, block, got) != got) break;
     }
     return false;
 }
@@ -86,8 +90,7 @@ static void discard_file(void *object) {
 
 /* The new file lies beside the one that a symbolic link leads to, and gets its permissions. */
 static void open_temporary(NewFile *file, const struct stat *old) {
-    char *resolved = realpath(file->path, NULL);
-    pool_defer(file->pool, free, resolved);
+    char *resolved = realpath(file->path, NEW(file->pool, char, PATH_MAX));
     file->target = resolved ? resolved : file->path;
     unsigned long long tag = 0;
     if (getrandom(&tag, sizeof tag, 0) < 0) return;

@@ -178,7 +178,7 @@ static void read_op(const Reader *r, const json_t *json) {
     op.name = pool_printf(pool, "%s", optional_text(pool, json, "name"));
     set_place(pool, op_place(r->scratch, model, &op));
     if (json_object_get(r->op_ids, op.id)) fail(pool, SNUG_INVALID, "another op has the same id");
-    json_object_set(r->op_ids, op.id, json_null());
+    if (json_object_set(r->op_ids, op.id, json_null())) fail(pool, SNUG_NO_MEMORY, "out of memory");
 
     const json_t *opset = json_object_get(json, "opset"); /* snug's own addition, which makes it an ONNX op */
     if (opset) op.opset = (int)clamp64(to_integer(pool, opset, "opset"), 1, INT32_MAX);
@@ -214,7 +214,7 @@ void read_json_graph(Model *model, MappedFile file) {
     const char *place = set_place(model->pool, model->path);
     Pool *pool = pool_child(model->pool);
     if (file.size > MAX_JSON_BYTES) fail(pool, SNUG_INVALID, "a JSON graph may have at most 1 GiB");
-    if (count_json_items(file) > MAX_OPS) fail(pool, SNUG_INVALID, "a graph may have at most %d ops", MAX_OPS);
+    if (has_more_items(file, MAX_OPS)) fail(pool, SNUG_INVALID, "a graph may have at most %d ops", MAX_OPS);
     Reader r = {model, pool, own_json(pool, json_object())};
     const json_t *root = parse_json_outline(pool, file), *ops = optional_list(pool, root, "graph");
     if (!json_array_size(ops)) fail(pool, SNUG_INVALID, "there is no \"graph\" list with ops in it");

@@ -31,6 +31,7 @@ json_t *own_json(Pool *pool, json_t *json) {
     return json;
 }
 
+/* If memory is short, it is false and errno is ENOMEM. */
 static bool is_utf8(const char *text, size_t size) {
     while (size && (uint8_t)text[size - 1] < 0x80) size--;
     if (!size) return true;
@@ -40,7 +41,9 @@ static bool is_utf8(const char *text, size_t size) {
 }
 
 const char *as_utf8(Pool *pool, const char *text) {
+    errno = 0;
     if (is_utf8(text, strlen(text))) return text;
+    if (errno == ENOMEM) fail(pool, SNUG_NO_MEMORY, "out of memory");
     char *converted = NEW(pool, char, 2 * strlen(text) + 1), *out = converted;
     for (const uint8_t *in = (const uint8_t *)text; *in; in++) {
         if (*in >= 0x80) *out++ = (char)(0xc0 | *in >> 6);
@@ -49,10 +52,18 @@ const char *as_utf8(Pool *pool, const char *text) {
     return converted;
 }
 
-/* Hands jansson the text one token at a time, rewriting the tokens that it would reject. */
+/* Hands jansson the text one token at a time, rewriting the tokens that it would reject.
+ *
+ * Its lexer doubles a buffer at a token's 16th, 32nd... byte, and drops that byte if there is no memory. So the feed
+ * looks at errno after each byte of a long token, and lengthens a string whose closing quote would be that byte. */
+enum { LEXER_BYTES = 16 };
+
+static bool grows_lexer(int64_t count) { return count >= LEXER_BYTES && !(count & (count - 1)); }
+
 typedef struct {
     const char *at, *end;
-    const char *token_end;
+    const char *token_start, *token_end;
+    bool keeps_columns; /* for an error message, and so lengthens nothing */
     bool is_quoted_word, is_string, is_latin1;
     const char *outlined; /* the start of the file, if items are left out */
     int64_t depth;
@@ -76,9 +87,10 @@ static bool is_unreadable_number(const char *word, size_t size) {
     const char *digits = text + (*text == '-');
     if (!strcasecmp(digits, "inf") || !strcasecmp(digits, "infinity") || !strcasecmp(digits, "nan")) return true;
     char *rest;
-    errno = 0;
     long long value = strtoll(text, &rest, 10);
-    return value && errno == ERANGE && !*rest;
+    bool overflows = value && errno == ERANGE && !*rest;
+    errno = 0;
+    return overflows;
 }
 
 static int depth_change(char c) { return (c == '{' || c == '[') - (c == '}' || c == ']'); }
@@ -98,7 +110,7 @@ static int write_stub(Feed *feed, char *out) {
 }
 
 static void start_token(Feed *feed) {
-    const char *at = feed->at;
+    const char *at = feed->token_start = feed->at;
     feed->depth += depth_change(*at);
     feed->is_string = *at == '"';
     feed->token_end = feed->is_string ? string_end(at, feed->end) : word_end(at, feed->end);
@@ -107,9 +119,20 @@ static void start_token(Feed *feed) {
     if (feed->token_end == at) feed->token_end++;
 }
 
+static bool needs_escape(const Feed *feed, const char *at) {
+    uint8_t byte = *at;
+    /* The writer escapes line ends, so a raw one is a missing quote, which jansson should report. */
+    if (!feed->is_string || byte == '\n') return false;
+    if (byte >= 0x80) return feed->is_latin1;
+    return byte < ' ' || (at == feed->token_start + 1 && byte != '\\' && !feed->keeps_columns &&
+                          grows_lexer(feed->token_end - feed->token_start));
+}
+
 static size_t feed_text(void *buffer, size_t room, void *context) {
     Feed *feed = context;
     char *out = buffer;
+    if (errno == ENOMEM) return -1;
+    errno = 0;
     while (feed->at < feed->end && out + LONGEST_STUB <= (char *)buffer + room) {
         if (feed->at == feed->token_end) {
             if (feed->outlined && feed->depth == ITEM_DEPTH && *feed->at == '{') {
@@ -117,22 +140,25 @@ static size_t feed_text(void *buffer, size_t room, void *context) {
                 continue;
             }
             start_token(feed);
+            if (errno == ENOMEM) return -1;
             if (feed->is_quoted_word) *out++ = '"';
         }
-        uint8_t byte = *feed->at++;
-        /* The writer escapes line ends, so a raw one is a missing quote, which jansson should report. */
-        if (feed->is_string && byte != '\n' && (byte < ' ' || (feed->is_latin1 && byte >= 0x80)))
-            out += snprintf(out, sizeof "\\u0000", "\\u%04x", byte);
+        if (needs_escape(feed, feed->at))
+            out += snprintf(out, sizeof "\\u0000", "\\u%04x", (uint8_t)*feed->at++);
         else
-            *out++ = (char)byte;
+            *out++ = *feed->at++;
         if (feed->is_quoted_word && feed->at == feed->token_end) *out++ = '"';
+        if (feed->token_end - feed->token_start >= LEXER_BYTES) break;
     }
     return out - (char *)buffer;
 }
 
-static json_t *load(const char *text, const char *end, bool outlined, json_error_t *error) {
-    Feed feed = {text, end, text, .outlined = outlined ? text : NULL};
-    return json_load_callback(feed_text, &feed, JSON_REJECT_DUPLICATES, error);
+static json_t *load(Pool *pool, const char *text, const char *end, bool outlined, json_error_t *error) {
+    Feed feed = {text, end, text, text, .keeps_columns = error, .outlined = outlined ? text : NULL};
+    errno = 0;
+    json_t *json = json_load_callback(feed_text, &feed, JSON_REJECT_DUPLICATES, error);
+    if (!json && errno == ENOMEM) fail(pool, SNUG_NO_MEMORY, "out of memory");
+    return json;
 }
 
 static const char *start_of(MappedFile file) { return (const char *)without_mark(file).data; }
@@ -141,26 +167,31 @@ static const char *end_of(MappedFile file) { return (const char *)file.data + fi
 json_t *parse_lenient_json(Pool *pool, MappedFile file) {
     if (is_utf16(file)) fail(pool, SNUG_INVALID, "the file is UTF-16; save it as UTF-8");
     json_error_t error;
-    json_t *json = load(start_of(file), end_of(file), false, &error);
+    json_t *json = load(pool, start_of(file), end_of(file), false, &error);
     if (!json) fail(pool, SNUG_INVALID, "line %d, column %d: %s", error.line, error.column, error.text);
     return own_json(pool, json);
 }
 
 /* Only a parse of the whole file can say where a fault is. */
 static json_t *parse_part(Pool *pool, MappedFile file, const char *text, const char *end, bool outlined) {
-    json_t *json = load(text, end, outlined, NULL);
+    json_t *json = load(pool, text, end, outlined, NULL);
     if (!json) parse_lenient_json(pool, file);
     return own_json(pool, json);
 }
 
-int64_t count_json_items(MappedFile file) {
+bool has_more_items(MappedFile file, int64_t most) {
+    enum { RESIDENT_BYTES = 16 << 20 };
     int64_t count = 0, depth = 0;
-    for (const char *at = start_of(file), *end = end_of(file); at < end;
-         at = *at == '"' ? string_end(at, end) : at + 1) {
-        count += depth == ITEM_DEPTH && *at == '{';
-        depth += depth_change(*at);
+    const char *at = start_of(file), *end = end_of(file);
+    while (at < end && count <= most) {
+        if (at > start_of(file)) release_pages(&file);
+        for (const char *pause = at + min64(RESIDENT_BYTES, end - at); at < pause;
+             at = *at == '"' ? string_end(at, end) : at + 1) {
+            count += depth == ITEM_DEPTH && *at == '{';
+            depth += depth_change(*at);
+        }
     }
-    return count;
+    return count > most;
 }
 
 json_t *parse_json_outline(Pool *pool, MappedFile file) {

@@ -12,7 +12,7 @@ json_t *parse_lenient_json(Pool *pool, MappedFile file);
 /* The same, but each object in a member of the root is left as a stub, for parse_json_item. A large file that is read
  * item by item takes a fraction of the time and memory. */
 json_t *parse_json_outline(Pool *pool, MappedFile file);
-int64_t count_json_items(MappedFile file); /* takes no memory */
+bool has_more_items(MappedFile file, int64_t most); /* keeps few of the mapped pages */
 const json_t *parse_json_item(Pool *pool, MappedFile file, const json_t *stub);
 
 /* Gives `json` to the pool and returns it. NULL means that jansson ran out of memory. */

@@ -134,6 +134,6 @@ void write_json_graph(Pool *pool, const Model *model, const Value *values, const
                                             inputs, "output_ports", outputs, "graph", ops));
     NewFile *file = begin_file(pool, path);
     if (json_dumpf(root, file->stream, JSON_INDENT(1) | JSON_REAL_PRECISION(9)) || fputc('\n', file->stream) == EOF)
-        fail(pool, SNUG_IO, "cannot write %s: %s", path, strerror(errno));
+        fail(pool, errno == ENOMEM ? SNUG_NO_MEMORY : SNUG_IO, "cannot write %s: %s", path, strerror(errno));
     finish_file(file);
 }

@@ -10,6 +10,7 @@ enum { MAX_NESTING = 64 };
 typedef struct {
     ModelTensor *tensor;
     Proto proto;
+    int64_t n_ops; /* of a function once it is inlined, or 0 until they are counted */
     UT_hash_handle hh;
 } Meaning;
 
@@ -76,10 +77,14 @@ static ModelTensor *resolve(const Scope *scope, const char *name, const char *us
     fail(pool, SNUG_INVALID, "'%s' needs tensor '%s', which nothing defines", user, name);
 }
 
+static int deeper(Pool *pool, int depth) {
+    if (depth == MAX_NESTING) fail(pool, SNUG_INVALID, "functions and branches nest more than %d deep", MAX_NESTING);
+    return depth + 1;
+}
+
 static Scope inner_scope(const Scope *scope, const char *prefix) {
-    if (scope->depth == MAX_NESTING)
-        fail(scope->reader->pool, SNUG_INVALID, "functions and branches nest more than %d deep", MAX_NESTING);
-    return (Scope){scope->reader, scope, prefix, NULL, scope->attributes, scope->opset, scope->depth + 1};
+    int depth = deeper(scope->reader->pool, scope->depth);
+    return (Scope){scope->reader, scope, prefix, NULL, scope->attributes, scope->opset, depth};
 }
 
 /* ---- Attributes ---- */
@@ -224,7 +229,7 @@ static void read_node(const Scope *scope, Proto node) {
     Model *model = scope->reader->model;
     ModelOp op = {full_kind(model->pool, node, NODE_DOMAIN, NODE_KIND, NODE_OVERLOAD), .opset = scope->opset};
     op.name = op_name(scope, node, op.kind);
-    if (++scope->reader->n_nodes > MAX_OPS) fail(node.pool, SNUG_UNSUPPORTED, "the model has over %d ops", MAX_OPS);
+    scope->reader->n_nodes++;
     EACH_FIELD (name, node, NODE_INPUT)
         APPEND(model->pool, op.inputs, op.n_inputs, resolve(scope, proto_text(name), op.name));
     EACH_FIELD (name, node, NODE_OUTPUT)
@@ -252,6 +257,30 @@ static void read_nodes(Scope *scope, Proto owner, int number) {
 }
 
 /* ---- The model ---- */
+
+static Meaning *called_function(const Reader *reader, Proto node) {
+    if (!reader->functions) return NULL;
+    node.pool = pool_child(reader->pool);
+    Meaning *function = look_up(reader->functions, full_kind(node.pool, node, NODE_DOMAIN, NODE_KIND, NODE_OVERLOAD));
+    pool_free(node.pool);
+    return function;
+}
+
+/* Refuses too many before any is read, and visits each function once. */
+static int64_t count_ops(const Reader *reader, Proto owner, int number, int depth) {
+    int64_t count = 0;
+    EACH_FIELD (node, owner, number) {
+        Meaning *function = called_function(reader, node);
+        if (function && !function->n_ops)
+            function->n_ops = 1 + count_ops(reader, function->proto, FUNCTION_NODE, deeper(reader->pool, depth));
+        count += function ? function->n_ops : 1;
+        EACH_FIELD (attribute, node, NODE_ATTRIBUTE)
+            EACH_FIELD (branch, attribute, ATTRIBUTE_GRAPH)
+                count += count_ops(reader, branch, GRAPH_NODE, deeper(reader->pool, depth));
+        if (count > MAX_OPS) fail(reader->pool, SNUG_UNSUPPORTED, "the model has over %d ops", MAX_OPS);
+    }
+    return count;
+}
 
 static void read_main_graph(Scope *scope, Proto graph) {
     Model *model = scope->reader->model;
@@ -283,6 +312,7 @@ void read_onnx(Model *model, MappedFile file) {
         const char *kind = full_kind(reader.pool, function, FUNCTION_DOMAIN, FUNCTION_NAME, FUNCTION_OVERLOAD);
         enter(reader.pool, &reader.functions, kind)->proto = function;
     }
+    count_ops(&reader, graph, GRAPH_NODE, 0);
     read_main_graph(&(Scope){&reader, .opset = default_opset(proto, MODEL_OPSET, 1)}, graph);
     pool_free(reader.pool);
     release_pages(&file);

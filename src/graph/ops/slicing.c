@@ -53,6 +53,7 @@ typedef enum { PAD_CONSTANT, PAD_REFLECT, PAD_EDGE, PAD_WRAP } PadMode;
 static Value border(Graph *g, Value x, int axis, int64_t start, int64_t count, PadMode mode) {
     int64_t extent = extent_of(x, axis), period = mode == PAD_WRAP ? extent : max64(2 * extent - 2, 1);
     REQUIRE(g, extent || !count, "axis %d is empty, so it can be padded only with a constant", axis);
+    REQUIRE(g, count <= 1 << 24, "axis %d may be padded from itself by at most 2^24 elements", axis);
     int64_t *sources = NEW(g->pool, int64_t, count);
     for (int64_t i = 0; i < count; i++) {
         int64_t at = start + i, phase = at - round_down(at, period);
