@@ -1,6 +1,7 @@
 # Each name is a cmocka program, test_NAME.c. The tests that go through the tool are pytest's: see conftest.py.
 c_tests = [
   'api',
+  'cgroup',
   'file',
   'model',
   'place',
@@ -31,9 +32,9 @@ endforeach
 differential = static_library('differential', 'differential/layer_moves.c', 'differential/plain_moves.c',
                               'differential/random_graph.c', 'differential/sketch.c', 'differential/trial.c',
                               dependencies: snug_internal)
-foreach name : ['memory', 'random']
+foreach name : ['allocation', 'endurance', 'host', 'large', 'memory', 'random']
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka],
-                       link_with: differential)
+                       link_with: differential, link_args: name == 'allocation' ? ['-Wl,--wrap=mmap64'] : [])
   test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB='])
 endforeach
 test('ops_manual', executable('ops_manual', 'ops_manual.c', dependencies: snug_internal), args: files('../docs/ops.md'))

@@ -2,9 +2,13 @@
 
 import io
 import json
+import os
+import subprocess
+import sys
 import unittest
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +18,7 @@ import pytest
 import snug
 import snug.backend
 from numpy.testing import assert_allclose, assert_array_equal
+from onednn_json import op
 from snug import _graph
 
 LAYER = "g (float[N, 8] x) => (float[N, 8] y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, w) }"
@@ -144,3 +149,24 @@ def test_onnx_conformance_runner():
     result = unittest.TextTestRunner(io.StringIO()).run(suite)
     assert [str(test) for test, text in result.failures + result.errors if "UnsupportedError" not in text] == []
     assert len(result.errors) < 0.2 * (result.testsRun - len(result.skipped))
+
+
+IN_GERMAN = """
+import locale, sys, numpy, snug
+def results():
+    program = snug.compile(sys.argv[1], arena_limit="1.5MiB")
+    dumps = [program.plan.dump(form) for form in ["text", "json", "dot", "csv", "html"]]
+    return dumps, program.run({"0": numpy.float32([-2, 3])})["1"].tolist()
+usual = results()
+locale.setlocale(locale.LC_ALL, "de_DE")
+assert results() == usual and usual[1] == [-0.5, 3] and locale.str(0.5) == "0,5"
+"""
+
+
+def test_a_locale_with_a_decimal_comma_changes_nothing(tmp_path):
+    subprocess.run(["localedef", "-i", "de_DE", "-f", "ISO-8859-1", tmp_path / "de_DE"], check=True)
+    path = tmp_path / "größe.json"
+    x = {"id": 0, "dtype": "f32", "shape": [2]}
+    path.write_text(json.dumps({"graph": [op(0, "LeakyReLU", [x], [{"id": 1}], alpha=0.25)]}))
+    own = {"LOCPATH": str(tmp_path), "PYTHONPATH": str(Path(snug.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", IN_GERMAN, path], env=os.environ | own, check=True)
