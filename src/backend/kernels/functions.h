@@ -15,9 +15,14 @@ INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
 INLINE vf32 nearest_whole(vf32 x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
 INLINE vf32 vexp2(vf32 x) {
+#ifdef HAS_FRACTION
+    vf32 whole = x, fraction = fraction_of(x);
+#else
     x = vclamp(x, -160, 130);
-    vf32 n = nearest_whole(x);
-    return vscale(POLYNOMIAL(x - n, 1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f), n);
+    vf32 whole = nearest_whole(x - 0.5f), fraction = x - whole;
+#endif
+    return vscale(POLYNOMIAL(fraction, 1, 0.693151295f, 0.240164444f, 0.0557999164f, 0.00901702791f, 0.00186713098f),
+                  whole);
 }
 
 /* Returns p and n such that e^x = (1 + p) * 2^n. ln 2 is split so that its product with n is exact. */
@@ -69,7 +74,7 @@ INLINE vf32 normal_tail(vf32 x) {
     return vexp2(multiply_add(x, slope, splat(-1)));
 }
 
-INLINE vf32 vgelu(vf32 x) { return x * vabs(blend((vi32)x >> 31, splat(0), splat(1)) - normal_tail(vabs(x))); }
+INLINE vf32 vgelu(vf32 x) { return x * vabs((vf32)((x > 0) & (vi32)splat(1)) - normal_tail(vabs(x))); }
 
 INLINE vf32 verf(vf32 x) {
     vf32 small = x * POLYNOMIAL(x * x, 1.12837911f, -0.376125157f, 0.11281053f, -0.0266497061f, 0.0045161196f);

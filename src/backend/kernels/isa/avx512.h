@@ -24,6 +24,10 @@ INLINE uint32_t nonzero_lanes(vf32 x) { return _mm512_cmp_ps_mask(x, (vf32){0}, 
 INLINE vf32 vscale(vf32 x, vf32 exponent) { return _mm512_scalef_ps(x, exponent); }
 INLINE vf32 vmax(vf32 a, vf32 b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
 
+/* x - floor(x), and 0 for an infinity. This vscale() takes the floor of any exponent by itself. */
+#define HAS_FRACTION
+INLINE vf32 fraction_of(vf32 x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+
 /* On integers. The instruction for bytes is not in every processor, so it is kept from the compiler. */
 INLINE vf32 multiply_pairs(vf32 a, vf32 b) { return (vf32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
