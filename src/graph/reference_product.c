@@ -2,7 +2,7 @@
  * any type and strides is decoded once for many products. */
 #include "graph/reference_internal.h"
 
-enum { ROWS = 32, COLUMNS = 64 };
+enum { ROWS = 32, COLUMNS = 64, AT_ONCE = 8 };
 
 typedef struct {
     Shape corner;
@@ -33,23 +33,41 @@ static void dequantize_row(const Step *step, const Tile *tile, int64_t row, Numb
                        block_parameter(step, SCALES, row, column);
 }
 
+static void load_numbers(const Tensor *t, int64_t at, int64_t step, int64_t count, Number *to) {
+    for (int64_t i = 0; i < count && t->dtype != SNUG_F32; i++) to[i] = load_number(t->dtype, t->data, at + i * step);
+    for (int64_t i = 0; i < count && t->dtype == SNUG_F32; i++) {
+        float x;
+        memcpy(&x, (const char *)t->data + (at + i * step) * sizeof x, sizeof x);
+        to[i].f = x;
+    }
+}
+
+/* On plain doubles, since compilers make no vectors of a union's members. */
+static void add_products(double *restrict sum, const Number *left, const double *right, int64_t columns) {
+    for (int64_t j = 0; j < columns; j++)
+        for (int d = 0; d < AT_ONCE; d++) sum[j] += left[d].f * right[d * COLUMNS + j];
+}
+
+/* Adds a few terms of the depth to each sum while it is loaded. Those beyond the depth's end are zeros. */
 static void add_terms(const Step *step, const Terms *terms, Tile *tile) {
     const Tensor *a = &step->in[0], *b = &step->in[1];
     int64_t columns = tile->columns;
-    for (int64_t d = 0; d < terms->depth; d++) {
-        Number right[COLUMNS];
-        for (int64_t j = 0; j < columns; j++)
-            right[j] = load_number(b->dtype, b->data, terms->b_at + j * terms->b_column + d * terms->b_step);
-        if (step->node->n_core > SCALES) dequantize_row(step, tile, d, right);
+    for (int64_t first = 0; first < terms->depth; first += AT_ONCE) {
+        int64_t count = min64(AT_ONCE, terms->depth - first);
+        Number right[AT_ONCE][COLUMNS];
+        for (int64_t d = 0; d < count; d++) {
+            load_numbers(b, terms->b_at + (first + d) * terms->b_step, terms->b_column, columns, right[d]);
+            if (step->node->n_core > SCALES) dequantize_row(step, tile, first + d, right[d]);
+        }
+        for (int64_t d = count; d < AT_ONCE; d++) memset(right[d], 0, columns * sizeof(Number));
         for (int64_t i = 0; i < tile->rows; i++) {
             int64_t at = terms->a_at[i];
             if (at == ABSENT) continue;
-            Number left = at == PADDING ? (Number){.i = 0} : load_number(a->dtype, a->data, at + d * terms->a_step);
-            Number *sum = tile->sum[i];
-            if (is_float(a->dtype))
-                for (int64_t j = 0; j < columns; j++) sum[j].f += left.f * right[j].f;
-            else
-                for (int64_t j = 0; j < columns; j++) sum[j].i = (int64_t)(sum[j].i + (uint64_t)left.i * right[j].i);
+            Number left[AT_ONCE] = {0}, *sum = tile->sum[i];
+            if (at != PADDING) load_numbers(a, at + first * terms->a_step, terms->a_step, count, left);
+            if (is_float(a->dtype)) add_products((double *)sum, left, (double *)right, columns);
+            for (int64_t j = 0; !is_float(a->dtype) && j < columns; j++)
+                for (int d = 0; d < AT_ONCE; d++) sum[j].i = (int64_t)(sum[j].i + (uint64_t)left[d].i * right[d][j].i);
         }
     }
 }
@@ -130,26 +148,27 @@ static void sum_over_taps(const Step *step, Tile *tile) {
     }
 }
 
-/* Backward weights: the rows are channels of x, and the depth is the batch. */
+/* Backward weights: the rows are channels of x, and the depth is pixels of a line, all in the padding or none. */
 static void sum_over_pixels(const Step *step, Tile *tile) {
     const Node *node = step->node;
     const Tensor *x = &step->in[0], *dy = &step->in[1];
     Shape tap = tile->corner, pixel = {.rank = tap.rank - 1};
     int spatial = tap.rank -= 2;
-    int64_t column = tile->corner.dim[spatial + 1];
+    int64_t column = tile->corner.dim[spatial + 1], stride = node->conv.taps[spatial - 1].stride;
     int64_t channel = column / group_width(node) * node->shape.dim[spatial] + tile->corner.dim[spatial];
-    Terms terms = {.depth = node->in[0]->shape.dim[0],
-                   .a_step = x->strides[0],
-                   .b_column = dy->strides[spatial + 1],
-                   .b_step = dy->strides[0]};
-    Box image = whole_box(&node->in[1]->shape);
-    image.axis[0].hi = 1;
+    Terms terms = {
+        .a_step = x->strides[spatial] * stride, .b_column = dy->strides[spatial + 1], .b_step = dy->strides[spatial]};
+    Box pixels = whole_box(&node->in[1]->shape);
     do {
-        int64_t at = linked_pixel(step, 0, pixel.dim + 1, &tap, channel);
+        int64_t at = linked_pixel(step, pixel.dim[0], pixel.dim + 1, &tap, channel), first = pixel.dim[spatial];
         for (int64_t i = 0; i < tile->rows; i++) terms.a_at[i] = at == PADDING ? at : at + i * x->strides[spatial + 1];
         terms.b_at = offset_at(dy, &pixel) + column * terms.b_column;
+        while (++pixel.dim[spatial] < pixels.axis[spatial].hi &&
+               (linked_pixel(step, 0, pixel.dim + 1, &tap, 0) == PADDING) == (at == PADDING))
+            continue;
+        terms.depth = pixel.dim[spatial]-- - first;
         add_terms(step, &terms, tile);
-    } while (next_index(&image, &pixel));
+    } while (next_index(&pixels, &pixel));
 }
 
 static void fill_tile(const Step *step, Tile *tile) {
