@@ -8,17 +8,18 @@ NAMES = "resnet18", "mobilenet_v2", "unet", "transformer"
 
 
 class UNet(nn.Module):
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
+    def __init__(self, batch_norm: bool = True, widths: tuple[int, ...] = (32, 64, 128, 256)) -> None:
         super().__init__()
-        self.down = nn.ModuleList(map(self.block, (3, *widths), widths))
-        self.grow = nn.ModuleList(nn.ConvTranspose2d(width, width // 2, 2, 2) for width in widths[:0:-1])
-        self.up = nn.ModuleList(self.block(width, width // 2) for width in widths[:0:-1])
-        self.head = nn.Conv2d(widths[0], 2, 1)
 
-    @staticmethod
-    def block(before: int, after: int) -> nn.Module:
-        layers = [[nn.Conv2d(n, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()] for n in (before, after)]
-        return nn.Sequential(*layers[0], *layers[1])
+        def block(before: int, after: int) -> nn.Module:
+            norm = nn.BatchNorm2d if batch_norm else nn.Identity
+            layers = [[nn.Conv2d(n, after, 3, padding=1), norm(after), nn.ReLU()] for n in (before, after)]
+            return nn.Sequential(*layers[0], *layers[1])
+
+        self.down = nn.ModuleList(map(block, (3, *widths), widths))
+        self.grow = nn.ModuleList(nn.ConvTranspose2d(width, width // 2, 2, 2) for width in widths[:0:-1])
+        self.up = nn.ModuleList(block(width, width // 2) for width in widths[:0:-1])
+        self.head = nn.Conv2d(widths[0], 2, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         skips = []
