@@ -14,6 +14,7 @@ python.install_sources(
   'snug/torch/__init__.py',
   'snug/torch/_backend.py',
   'snug/torch/_decompositions.py',
+  'snug/torch/_frozen.py',
   'snug/torch/_layer_rules.py',
   'snug/torch/_lowering.py',
   'snug/torch/_memory.py',

@@ -87,6 +87,20 @@ def test_inference_sees_new_weights(freeze):
         assert_same([run(first)], [before if freeze else first(x)])
 
 
+def test_frozen_weights_also_reach_the_ops_left_to_pytorch():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return super().forward(super().forward(x).lgamma()) + self.bias.lgamma(), self.weight.t()
+
+    model, x = Model(4, 4), torch.randn(3, 4)
+    run = compiled(model, freeze=True)
+    with torch.no_grad():
+        for scale in 1, None, 2, None:
+            if scale:
+                model.bias.mul_(scale)
+            assert_same(run(x), model(x))
+
+
 def test_ops_without_a_rule_stay_in_pytorch_and_are_reported(caplog):
     def function(x, w):
         y = nn.functional.conv2d(x, w).relu()
@@ -142,6 +156,18 @@ def test_results_have_the_strides_of_eager_mode(layout):
     model, x = train_digits.block(3, 8).to(memory_format=layout), torch.randn(2, 3, 5, 5).to(memory_format=layout)
     got, expected = step(compiled(model), model, [x]), step(model, model, [x])
     assert [y.stride() for y in got] == [y.stride() for y in expected]
+
+
+def test_an_optimizer_step_can_be_compiled():
+    weights = leaf(5, 4)
+    twin = copy.deepcopy(weights)
+    steps = torch.compile(torch.optim.AdamW([weights], 0.1).step, backend="snug"), torch.optim.AdamW([twin], 0.1).step
+    for _ in range(3):
+        weights.grad = twin.grad = torch.randn(5, 4)
+        for update in steps:
+            update()
+    assert_same([weights], [twin])
+    assert not snug.torch.reports()[-1].left_to_pytorch
 
 
 def test_autocast():

@@ -64,8 +64,7 @@ class Function:
                 self._switch((key[0], *layouts), arguments)
                 self._key = key
             schedule = self._latest
-        with torch._C._DisableAutocast(), torch.no_grad():
-            return schedule(arguments)
+        return schedule(arguments)
 
     def _switch(self, key: Any, arguments: list[Any]) -> None:
         start = time.perf_counter()
@@ -86,7 +85,7 @@ class Function:
 
     def _cached_bytes(self) -> int:
         segments = [segment for schedule in self._cache.values() for segment in schedule.segments]
-        return sum(segment.compiled.persistent_bytes for segment in segments) + SCHEDULE_BYTES * len(self._cache)
+        return sum(segment.held_bytes for segment in segments) + SCHEDULE_BYTES * len(self._cache)
 
     def _compile(self, arguments: list[Any]) -> Schedule:
         given = dict(zip(self._task.module.graph.find_nodes(op="placeholder"), arguments, strict=True))

@@ -25,6 +25,12 @@ def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, shape: list[int
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 
+def new_tensor(size: int, dtype: torch.dtype, shape: list[int], strides: list[int]) -> torch.Tensor:
+    if size < 2 * HUGE_PAGE:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    return tensor_on(allocate(size), dtype, shape, strides)
+
+
 class Recycler:
     """Hands out the same memory again if no tensor uses it any more."""
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._inductor.inductor_prims import fma  # which Dynamo makes of addcmul_ and its kin
 
 from ._values import Value, onednn, onnx, require, typed
 
@@ -123,6 +124,7 @@ RULES |= {
     aten.add: pointwise(lambda a, b, alpha: a + b * alpha, 2),
     aten.sub: pointwise(lambda a, b, alpha: a - b * alpha, 2),
     aten.mul: pointwise("Mul", 2),
+    fma: pointwise(lambda a, b, c: a * b + c, 3),
     aten.div: pointwise(divide, 2),
     aten.fmod: pointwise(lambda a, b: onnx("Mod", a, b, fmod=1), 2),
     aten.maximum: pointwise("Max", 2),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,10 +12,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from .._library import Error, Options, OverLimitError
+from ._frozen import Frozen
 from ._lowering import Sizes, traced
 from ._memory import Recycler
 from ._segment import Segment, Strides, Values
 from ._split import Split, size_of
+
+Step = Callable[[Values], None]
 
 PORTIONS = 12  # of a memory limit
 
@@ -34,13 +37,15 @@ class Task:
 
 
 def run_in_pytorch(node: Node, values: Values) -> None:
-    values[node] = node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
+    with torch._C._DisableAutocast(), torch.no_grad():
+        values[node] = node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
 
 
 def restride(node: Node, strides: Strides, values: Values) -> None:
     x = values[node]
     if any(extent > 1 and has != wanted for extent, has, wanted in zip(x.shape, x.stride(), strides, strict=True)):
-        values[node] = x.new_empty_strided(x.shape, strides).copy_(x)
+        with torch.no_grad():
+            values[node] = x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 def discard(nodes: list[Node], values: Values) -> None:
@@ -55,6 +60,7 @@ class Schedule:
         self._task, self._sizes, self._plan_only = task, sizes, plan_only
         graph = task.module.graph
         self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
+        self._outputs: Any = self._output.args[0]
         self._frozen = {self._inputs[i] for i in task.weights if task.freeze}
         self._counted = self._activation_sizes() if task.memory_limit else {}
         vetoes: dict[str, str] = {}
@@ -72,6 +78,11 @@ class Schedule:
         self._constants = self.split.numbers | {
             node: torch.fx.graph_module._get_attr(task.module, node.target) for node in graph.find_nodes(op="get_attr")
         }
+        self._weights = Frozen(task.weights)
+        unpacked = set(self._inputs) - (self._frozen - self._for_pytorch)
+        self._always_read = [(node, at) for at, node in enumerate(self._inputs) if node in unpacked]
+        binds = [segment.bind for segment in self.segments]
+        self._usual_steps = [step for step in self.steps if step not in binds]
 
     def _activation_sizes(self) -> dict[Node, int]:
         """What counts against a memory limit: all but the caller's own tensors and the gradients that go to them."""
@@ -90,7 +101,7 @@ class Schedule:
         reads = [dict.fromkeys(x for node in nodes for x in split.sources(node)[0]) for _, nodes in stages]
         last_read = {x: at for at, operands in enumerate(reads) for x in operands}
         self._for_pytorch = self._seen_by_pytorch()
-        self.steps: list[Callable[[Values], None]] = []
+        self.steps: list[Step] = []
         self.segments: list[Segment] = []
         self.peak_bytes = 0
         live = dict.fromkeys(x for x in self._inputs if x not in split.numbers)
@@ -102,7 +113,7 @@ class Schedule:
             elif results:
                 self._add_program(nodes, [x for x in reads[at] if x not in nodes], results, live)
             dead = [x for x in live if last_read.get(x, at) <= at and at < len(stages) - 1]
-            self.steps.append(partial(discard, dead))
+            self.steps.append(partial(discard, [x for x in dead if x not in self._frozen]))
             discard(dead, live)
 
     def _lasting_sizes(self) -> dict[Node, int]:
@@ -111,8 +122,7 @@ class Schedule:
 
     def _seen_by_pytorch(self) -> set[Node]:
         """Such a tensor has to have the strides that it was traced with, since views of it rely on them."""
-        split, outputs = self.split, self._output.args[0]
-        assert isinstance(outputs, Sequence)
+        split, outputs = self.split, self._outputs
         readers = [*split.refusals, *filter(split.is_free, self._output.all_input_nodes)]
         return {x for node in readers for x in split.sources(node)[0]} | set(outputs[: self._task.n_visible])
 
@@ -150,7 +160,8 @@ class Schedule:
         held = sum(self._counted.get(x, 0) for x in live)
         if limit and held >= limit:
             raise OverLimitError(f"the tensors that the {self._task.direction} pass holds come to {held} bytes")
-        options = Options(torch.get_num_threads(), exact=self._task.exact, plan_only=self._plan_only, caller_arena=True)
+        options = Options(torch.get_num_threads(), exact=self._task.exact, plan_only=self._plan_only)
+        options.caller_arena = bool(limit) or not self._frozen  # the library's own lies in huge pages
         options.arena_limit = limit and limit - held
         segment = Segment(calls, inputs, outputs, self._frozen, options)
         for result in segment.results:
@@ -158,15 +169,26 @@ class Schedule:
             result.recycler = None if limit or result.node in self._for_pytorch else Recycler()
         self.peak_bytes = max(self.peak_bytes, held + segment.compiled.arena_bytes)
         self.segments.append(segment)
-        self.steps.append(segment)
+        self.steps += [segment.bind, segment] if self._frozen else [segment]
 
     def __call__(self, arguments: list[Any]) -> Any:
         """Empties the list, so that a saved tensor is freed after its last use."""
-        values = self._constants | dict(zip(self._inputs, arguments, strict=True))
+        if not self._frozen:
+            return self._run(self.steps, self._always_read, arguments)
+        with self._weights.lock:
+            if self._weights.are_among(arguments):
+                return self._run(self._usual_steps, self._always_read, arguments)
+            self._weights.forget()
+            results = self._run(self.steps, [(node, at) for at, node in enumerate(self._inputs)], arguments.copy())
+            self._weights.remember(arguments)
+            return results
+
+    def _run(self, steps: list[Step], inputs: list[tuple[Node, int]], arguments: list[Any]) -> Any:
+        values = self._constants | {node: arguments[at] for node, at in inputs}
         arguments.clear()
-        for step in self.steps:
+        for step in steps:
             step(values)
-        return list(map_arg(self._output.args[0], values.get))
+        return [values[x] if isinstance(x, Node) else x for x in self._outputs]
 
     def release(self) -> None:
         """Lets go of the memory that was kept for the next run."""

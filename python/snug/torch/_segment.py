@@ -1,6 +1,5 @@
 """A stretch of an FX graph as one of the library's programs."""
 
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from ctypes import c_void_p
 from typing import Any
@@ -11,7 +10,7 @@ from torch.fx import Node
 from .._graph import Compiled, Graph
 from .._library import Options, call, library
 from .._plan import Plan
-from ._memory import Recycler, shared_arena
+from ._memory import Recycler, new_tensor, shared_arena
 from ._values import Builder, Call, Value
 
 Strides = Sequence[int]
@@ -27,7 +26,7 @@ class Result:
         self.recycler: Recycler | None = None
 
     def new(self) -> torch.Tensor:
-        return (self.recycler or Recycler()).take(self.size, *self._layout)
+        return self.recycler.take(self.size, *self._layout) if self.recycler else new_tensor(self.size, *self._layout)
 
 
 def addresses(tensors: Sequence[torch.Tensor]) -> Any:
@@ -61,35 +60,22 @@ class Segment:
             Result(node, value, [stride // port.dtype.itemsize for stride in port.strides], port.span)
             for (node, (value, _)), port in zip(outputs.items(), self.compiled.outputs, strict=True)
         ]
-        self._arena = None if options.arena_limit else shared_arena
-        self._frozen = [node for node in self._inputs if node in frozen]
+        self._take_arena = new_tensor if options.arena_limit else shared_arena.take
+        self._owns_arena = not options.caller_arena
+        self.held_bytes = self.compiled.persistent_bytes + self._owns_arena * self.compiled.arena_bytes
         self._variables = [(port, node) for port, node in enumerate(self._inputs) if node not in frozen]
-        self._bound: list[torch.Tensor] = []  # kept so that no other tensor can get one of their ids
-        self._state: object = None
-        self._lock = threading.Lock()
+
+    def bind(self, values: Values) -> None:
+        """Packs the frozen weights, which later calls then do without."""
+        call(library.snug_bind, self.compiled.handle, addresses([values[node] for node in self._inputs]))
 
     def __call__(self, values: Values) -> None:
         inputs = (c_void_p * len(self._inputs))()
         for port, node in self._variables:
             inputs[port] = values[node].data_ptr()
-        if not self._frozen:
-            return self._execute(inputs, values)
-        with self._lock:
-            self._bind(values)
-            self._execute(inputs, values)
-
-    def _bind(self, values: Values) -> None:
-        """Modules of one class share their compiled code, so even frozen weights may be others than last time."""
-        weights = [values[node] for node in self._frozen]
-        state = [*map(id, weights), *[weight.is_inference() or weight._version for weight in weights]]
-        if state != self._state:
-            self._state = None
-            call(library.snug_bind, self.compiled.handle, addresses([values[node] for node in self._inputs]))
-            self._bound, self._state = weights, state
-
-    def _execute(self, inputs: Any, values: Values) -> None:
         outputs = [result.new() for result in self.results]
         size = self.compiled.arena_bytes
-        arena = (self._arena or Recycler()).take(size, torch.uint8, [size], [1])
-        call(library.snug_execute, self.compiled.handle, inputs, addresses(outputs), c_void_p(arena.data_ptr()))
+        arena = None if self._owns_arena else self._take_arena(size, torch.uint8, [size], [1])
+        address = None if arena is None else c_void_p(arena.data_ptr())
+        call(library.snug_execute, self.compiled.handle, inputs, addresses(outputs), address)
         values.update(zip([result.node for result in self.results], outputs, strict=True))
