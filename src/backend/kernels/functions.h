@@ -14,15 +14,20 @@ INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
 /* For |x| < 2^22. Cheaper than vround where that is two instructions or a call. */
 INLINE vf32 nearest_whole(vf32 x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
+INLINE vf32 exp2_of_fraction(vf32 x) {
+    return POLYNOMIAL(x, 1, 0.693151295f, 0.240164444f, 0.0557999164f, 0.00901702791f, 0.00186713098f);
+}
+
+/* A subnormal result may be 0. */
 INLINE vf32 vexp2(vf32 x) {
 #ifdef HAS_FRACTION
-    vf32 whole = x, fraction = fraction_of(x);
+    return vscale(exp2_of_fraction(fraction_of(x)), x);
 #else
-    x = vclamp(x, -160, 130);
-    vf32 whole = nearest_whole(x - 0.5f), fraction = x - whole;
+    const float biasing = 0x1.8p23f + 127; /* rounds, and leaves a float's exponent in the low bits */
+    x = vclamp(x, -126.75f, 128.25f);
+    vf32 whole = (x - 0.5f) + biasing;
+    return exp2_of_fraction(x - (whole - biasing)) * (vf32)((vu32)whole << 23);
 #endif
-    return vscale(POLYNOMIAL(fraction, 1, 0.693151295f, 0.240164444f, 0.0557999164f, 0.00901702791f, 0.00186713098f),
-                  whole);
 }
 
 /* Returns p and n such that e^x = (1 + p) * 2^n. ln 2 is split so that its product with n is exact. */

@@ -21,13 +21,20 @@ static bool has_residual(const Node *x) {
     return false;
 }
 
+/* The operand whose zeros x mostly keeps, or NULL: a part of it, or what it pools or scales. */
+static const Node *source_of_zeros(const Node *x) {
+    if (is_view(x) || x->prim == PRIM_CONCAT) return x->in[x->n_in - 1];
+    if (x->prim == PRIM_WINDOW && !x->expr.count) return x->in[0];
+    bool is_product = x->prim == PRIM_MAP && x->n_in == 2 && x->expr.count == 3 && x->expr.instrs[2].op == OP_MUL;
+    return is_product ? x->in[volume(&x->in[1]->shape) > volume(&x->in[0]->shape)] : NULL;
+}
+
 /* The share of x that is likely not to be zero. Trained networks tend to have less. A residual is seldom negative, so
- * it leaves fewer zeros, as the maximum of some neighbours does. */
+ * it leaves fewer zeros, as pooling does. */
 static double expected_density(const Node *x) {
+    enum { FURTHEST = 8 };
     bool is_pooled = false;
-    for (x = viewed(x);
-         x->prim == PRIM_CONCAT || (x->prim == PRIM_WINDOW && x->window.fold == FOLD_MAX && !x->expr.count);
-         x = viewed(x->in[x->n_in - 1]))
+    for (int i = 0; i < FURTHEST && source_of_zeros(x); i++, x = source_of_zeros(x))
         is_pooled |= x->prim == PRIM_WINDOW;
     if (!rectifies(&x->expr)) return 1;
     return is_pooled ? 0.8 : has_residual(x) ? 0.7 : 0.5;
@@ -73,7 +80,7 @@ const char *offer_sparse_pack(const Problem *problem, Panels *p, Proposal *propo
 static double panel_cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
     enum { LATENCY = 4, PER_ROW = 22, PER_CALL = 60 };
     double vectors = (double)ceil_div(columns, p->kernels->lanes);
-    double per_term = fmax((vectors + 1) / 2, LATENCY), filling = 2.2 * vectors * (double)depth;
+    double per_term = 1.06 * fmax((vectors + 1) / 2, LATENCY), filling = 2.2 * vectors * (double)depth;
     return (double)rows * (p->density * (double)depth * per_term + vectors + PER_ROW) + filling + PER_CALL;
 }
 
