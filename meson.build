@@ -34,9 +34,10 @@ snug_internal = declare_dependency(include_directories: includes, dependencies: 
 
 # Users get one object, nanopb included, in which only the snug_ symbols are global: no other name can clash with
 # theirs, even in the static library.
+library_folders = meson.is_cross_build() ? get_option('c_link_args') : []
 merged = custom_target('merged', input: internals, output: 'merged.o',
                        command: [cc.cmd_array(), '-r', '-nostdlib', '-o', '@OUTPUT@', '-Wl,--whole-archive', '@INPUT@',
-                                 '-Wl,--no-whole-archive', '-lprotobuf-nanopb'])
+                                 '-Wl,--no-whole-archive', library_folders, '-lprotobuf-nanopb'])
 sealed = custom_target('sealed', input: merged, output: 'snug.o',
                        command: [find_program('objcopy'), '--wildcard', '--keep-global-symbol=snug_*', '@INPUT@',
                                  '@OUTPUT@'])

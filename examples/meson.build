@@ -2,5 +2,5 @@
 foreach name : ['build_graph', 'run_model']
   executable(name, name + '.c', dependencies: snug_public)
 endforeach
-test('host', executable('host', 'host.c', dependencies: [snug_public, cc.find_library('m')]),
+test('host_example', executable('host', 'host.c', dependencies: [snug_public, cc.find_library('m')]),
      env: 'OMP_WAIT_POLICY=passive')

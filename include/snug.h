@@ -177,7 +177,7 @@ typedef struct {
     bool unaligned_arena;     /* the caller's may start anywhere: snug_arena_bytes includes room to align it */
     bool flush_subnormals;    /* runs take them for zero, on every thread: some processors are slow on them */
     const char *solver;       /* forces this solver on every op that it accepts */
-    const char *isa;          /* caps the instruction set: avx512, avx2 or baseline; default: $SNUG_ISA, or the best */
+    const char *isa;          /* caps the instruction set: avx512, avx2, neon or baseline; default: $SNUG_ISA */
     snug_allocator allocator; /* supplies the persistent block and the arenas */
 } snug_options;
 

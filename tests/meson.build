@@ -1,10 +1,16 @@
 # Each name is a cmocka program, test_NAME.c. The tests that go through the tool are pytest's: see conftest.py.
 c_tests = [
+  'allocation',
   'api',
   'cgroup',
+  'endurance',
   'file',
+  'host',
+  'large',
+  'memory',
   'model',
   'place',
+  'random',
   'reference',
   'solvers',
   'schedule',
@@ -23,18 +29,21 @@ if not cmocka.found()
   subdir_done()
 endif
 
-foreach name : c_tests
-  program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka])
-  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB='])
-endforeach
+environment = ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB=']
 
-# These compile and run sketched graphs against the reference.
+# Tests may also sketch graphs, and run them against the reference.
 differential = static_library('differential', 'differential/layer_moves.c', 'differential/plain_moves.c',
                               'differential/random_graph.c', 'differential/sketch.c', 'differential/trial.c',
                               dependencies: snug_internal)
-foreach name : ['allocation', 'endurance', 'host', 'large', 'memory', 'random']
+
+foreach name : c_tests
   program = executable('test_' + name, 'test_' + name + '.c', dependencies: [snug_internal, cmocka],
                        link_with: differential, link_args: name == 'allocation' ? ['-Wl,--wrap=mmap64'] : [])
-  test(name, program, protocol: 'tap', timeout: 600, env: ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB='])
+  if meson.is_cross_build() and name == 'random'
+    # Under an emulator it cannot start itself anew.
+    test(name, program, args: ['seeds', '0', '200'], timeout: 600, env: environment)
+  elif not meson.is_cross_build() or name not in ['endurance', 'large'] # whose memory would be the emulator's
+    test(name, program, protocol: 'tap', timeout: 600, env: environment)
+  endif
 endforeach
 test('ops_manual', executable('ops_manual', 'ops_manual.c', dependencies: snug_internal), args: files('../docs/ops.md'))

@@ -12,7 +12,7 @@ enum { SIDE = 24, CHANNELS = 32, ELEMENTS = SIDE * SIDE * CHANNELS, WEIGHTS = 9 
 
 static atomic_long allocations;
 
-#ifdef __SANITIZE_ADDRESS__
+#ifdef IS_SANITIZED
 void __sanitizer_malloc_hook(const volatile void *memory, size_t bytes) { allocations += memory && bytes; }
 #else
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);

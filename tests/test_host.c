@@ -116,7 +116,7 @@ static void threads_may_compile_one_graph_and_run_one_program(void **state) {
 
 static void many_threads_may_be_in_blas(void **state) {
     USE_POOL;
-    if (load_blas()) skip();
+    assert_null(load_blas());
     Network n = network(pool, (snug_options){1, .solver = "im2col"});
     assert_callers_agree(&n, 20);
 }

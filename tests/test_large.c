@@ -92,18 +92,13 @@ static void the_scratch_of_a_huge_im2col_is_tiled(void **state) {
     assert_true(snug_arena_bytes(program) < 2 * snug_tensor_bytes(snug_input(program, 0)));
 }
 
-static const snug_program *compile_large(const Sketch *s) {
-    if (!getenv("SNUG_LARGE")) skip();
-    return compile_sketch(s, (snug_options){0});
-}
-
 static void a_convolution_of_seven_gigabytes(void **state) {
     USE_POOL;
     enum { IN = 28, OUT = 12, VOXELS = 514 * 514 * 256, STEP = 1000003 };
     Sketch s = new_sketch(pool);
     OP(&s, "Conv", sketch_input(&s, SNUG_F32, SHAPE(1, IN, 514, 514, 256)),
        sketch_input(&s, SNUG_F32, SHAPE(OUT, IN, 1, 1, 1)));
-    const snug_program *program = compile_large(&s);
+    const snug_program *program = compile_sketch(&s, (snug_options){0});
     float *x = sparse_buffer(pool, snug_input(program, 0)), *y = sparse_buffer(pool, snug_output(program, 0)),
           w[OUT * IN];
     for (int i = 0; i < OUT * IN; i++) w[i] = (float)(i % 17);
@@ -123,7 +118,7 @@ static void more_than_four_billion_elements(void **state) {
     Wire *floats = OP_WITH(&s, "Cast", INT_ATTR("to", 1), bytes);
     OP_WITH(&s, "ReduceSum", INTS_ATTR("axes", SHAPE(1)), floats);
     OP(&s, "Gather", bytes, sketch_ints(&s, SHAPE(rows - 1, 0)));
-    const snug_program *program = compile_large(&s);
+    const snug_program *program = compile_sketch(&s, (snug_options){0});
     uint8_t *x = sparse_buffer(pool, snug_input(program, 0));
     void *outputs[3];
     for (int i = 0; i < COUNT(outputs); i++) outputs[i] = sparse_buffer(pool, snug_output(program, i));
@@ -137,8 +132,11 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         POOL_TEST(ports_may_span_billions_of_elements),
         POOL_TEST(the_scratch_of_a_huge_im2col_is_tiled),
+    };
+    const struct CMUnitTest on_request[] = {
         POOL_TEST(a_convolution_of_seven_gigabytes),
         POOL_TEST(more_than_four_billion_elements),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, NULL, NULL) +
+           (getenv("SNUG_LARGE") ? cmocka_run_group_tests(on_request, NULL, NULL) : 0);
 }

@@ -20,7 +20,7 @@ const Flag compile_flags[] = {
     {"no-chains", NULL, "run each op over its whole tensor"},
     {"flush-subnormals", NULL, "take subnormal floats for zero, which some processors are slow on"},
     {"solver", "NAME", "force this solver on every op that it accepts"},
-    {"isa", "NAME", "cap the instruction set: avx512, avx2 or baseline"},
+    {"isa", "NAME", "cap the instruction set: avx512, avx2, neon or baseline"},
     {"device", "cpu|cuda", "where to run; only cpu is available"},
     {NULL},
 };

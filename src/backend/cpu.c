@@ -7,19 +7,23 @@
 
 #include "base/cgroup.h"
 
-extern const Kernels kernels_avx512, kernels_avx2, kernels_baseline;
+extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_baseline;
 
 static const Kernels *best_kernels(Pool *pool, const char *cap) {
-    static const char *const levels[] = {"baseline", "avx2", "avx512"};
+    enum { BASELINE, NEON, AVX2, AVX512 }; /* by width, so that any cap means something on any processor */
+    static const char *const levels[] = {"baseline", "neon", "avx2", "avx512"};
     int level = COUNT(levels) - 1;
     while (cap && *cap && strcasecmp(cap, levels[level]) != 0)
-        if (--level < 0) fail(pool, SNUG_INVALID, "instruction set '%s' is not avx512, avx2 or baseline", cap);
+        if (--level < 0) fail(pool, SNUG_INVALID, "instruction set '%s' is not avx512, avx2, neon or baseline", cap);
 #ifdef __x86_64__
-    if (level >= 2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+    if (level >= AVX512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
         __builtin_cpu_supports("avx512vl"))
         return &kernels_avx512;
-    if (level >= 1 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi"))
+    if (level >= AVX2 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("bmi"))
         return &kernels_avx2;
+#else
+    if (level >= NEON) return &kernels_neon;
 #endif
     return &kernels_baseline;
 }

@@ -1,4 +1,4 @@
-/* Plain C on 128-bit vectors, which the compiler maps to SSE2 or NEON. */
+/* Plain C on 128-bit vectors, for any processor. */
 #pragma once
 
 #ifdef __SSE2__
