@@ -61,7 +61,7 @@ def check(onnx_file, run, snug, rng):
 @pytest.mark.parametrize(("dtype", "isa"), list(zip([np.uint8, np.int8, np.uint8], ISAS, strict=True)))
 def test_dequantised_products_multiply_bytes(check, product, dtype, isa):
     text = check(*PRODUCTS[product], dtype, ("--isa", isa))
-    assert ("by depthwise" if product == "depthwise" else "by int8_") in text
+    assert ("by int8_depthwise" if product == "depthwise" else "by int8_") in text
 
 
 @pytest.mark.parametrize("product", ["matmul", "padded", "deconvolution"])

@@ -167,6 +167,12 @@ static int assign_registers(Builder *b) {
     return count;
 }
 
+static void mark_widened(Builder *b) {
+    for (int i = 0; i < b->n_slots; i++) b->slots[i].is_widened = true;
+    for (const MapStep *step = b->steps; step < b->steps + b->n_steps; step++)
+        for (int i = step->affine; i < 3; i++) b->slots[step->arg[i]].is_widened = false;
+}
+
 static double cycles_of(const MapStep *step) {
     if (step->affine) return step->quantises ? 3 : 2;
     if (step->op == OP_SIN || step->op == OP_COS || step->op == OP_POW || step->op == OP_REM) return 200;
@@ -207,6 +213,7 @@ const MapProgram *compile_map(const Problem *problem, int done, const int *uses,
 
     for (int at = 0; at < b.n_steps; at++) *cycles += cycles_of(&b.steps[at]);
     MapProgram *program = NEW(problem->pool, MapProgram, 1);
+    mark_widened(&b);
     program->n_registers = assign_registers(&b);
     program->register_lanes = (int)min64(round_up(volume(&node->shape), problem->cpu->kernels->lanes), REGISTER_LANES);
     program->n_steps = b.n_steps;

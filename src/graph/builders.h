@@ -81,7 +81,7 @@ Value matmul(Graph *g, Value a, Value b);
  *     CONV_FORWARD           a = x,  b = w  -> y      `extents` are y's spatial ones
  *     CONV_BACKWARD_DATA     a = dy, b = w  -> dx     `extents` are x's; this is also the transposed convolution
  *     CONV_BACKWARD_WEIGHTS  a = x,  b = dy -> dw     `extents` is not read
- * Taps in the padding multiply a zero. */
+ * Taps in the padding multiply a zero, or the `fill` of bytes. */
 Value convolve(Graph *g, const Conv *conv, Value a, Value b, const int64_t *extents);
 
 /* The outputs that fit `extent` inputs followed by `pad_end` of padding; 0 if none does. */

@@ -64,7 +64,7 @@ typedef struct {
     Direction direction;
     int64_t groups;
     Taps taps[MAX_SPATIAL];
-    bool is_whole; /* its floats stand for integers, so its sums have to be exact */
+    int fill; /* what the padding holds, in a forward convolution of bytes */
 } Conv;
 
 typedef struct Node Node;

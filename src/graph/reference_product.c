@@ -65,6 +65,7 @@ static void add_terms(const Step *step, const Terms *terms, Tile *tile) {
             if (at == ABSENT) continue;
             Number left[AT_ONCE] = {0}, *sum = tile->sum[i];
             if (at != PADDING) load_numbers(a, at + first * terms->a_step, terms->a_step, count, left);
+            for (int d = 0; at == PADDING && d < count; d++) left[d].i = step->node->conv.fill;
             if (is_float(a->dtype)) add_products((double *)sum, left, (double *)right, columns);
             for (int64_t j = 0; !is_float(a->dtype) && j < columns; j++)
                 for (int d = 0; d < AT_ONCE; d++) sum[j].i = (int64_t)(sum[j].i + (uint64_t)left[d].i * right[d][j].i);

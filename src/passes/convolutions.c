@@ -36,8 +36,8 @@ static Value skip_padding(Graph *g, const Node *conv) {
         pixel.dim[axis] = 1;
     }
     if (!volume(&extents) || 4 * volume(&extents) > 3 * volume(&conv->shape)) return KEEP;
-    Value blank =
-        convolve(g, &cropped, broadcast(g, scalar_like(g, conv->in[0], 0), pixel), conv->in[1], pixel.dim + 1);
+    Value blank = convolve(g, &cropped, broadcast(g, scalar_like(g, conv->in[0], cropped.fill), pixel), conv->in[1],
+                           pixel.dim + 1);
     Value y = convolve(g, &cropped, conv->in[0], conv->in[1], extents.dim + 1);
     for (int axis = inner.rank - 2; axis > 0; axis--) {
         Shape before = y->shape, after = y->shape;

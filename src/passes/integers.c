@@ -1,5 +1,6 @@
 /* A product of dequantised bytes is a product of the bytes themselves, which is exact, with the zero points and the
  * scales applied to its result. */
+#include "graph/reference.h"
 #include "passes/match.h"
 #include "passes/passes.h"
 
@@ -39,6 +40,10 @@ static bool find_dequantized(Graph *g, const Node *product, int input, Dequantiz
     Value parts[] = {x, zero, scale};
     for (int i = 0; i < COUNT(parts); i++) {
         if (!parts[i]) continue;
+        if (i && volume(&parts[i]->shape) == 1) {
+            parts[i] = reshape(g, parts[i], (Shape){0});
+            continue;
+        }
         parts[i] = broadcast(g, parts[i], x->shape);
         for (int at = count - 1; at >= 0; at--) parts[i] = same_view(g, views[at], parts[i]);
         if (i) parts[i] = without_repeats(g, parts[i]);
@@ -74,12 +79,12 @@ static bool is_padded(const Node *conv, int axis) {
 }
 
 /* The product with ones in place of its left operand. It has extent 1 on each axis along which it would not vary. */
-static Value column_sums(Graph *g, const Node *product, Value b) {
+static Value column_sums(Graph *g, const Node *product, Value b, bool is_uniform) {
     Node small = *product;
     Shape ones = product->in[0]->shape;
     for (int axis = 0; axis < ones.rank - 1; axis++) {
         bool has_taps = product->prim == PRIM_CONV && axis > 0;
-        if (has_taps && is_padded(product, axis)) continue;
+        if (has_taps && !is_uniform && is_padded(product, axis)) continue;
         small.shape.dim[axis] = ones.dim[axis] = 1;
         if (!has_taps) continue;
         Taps *taps = &small.conv.taps[axis - 1];
@@ -95,29 +100,59 @@ static Value right_ones(Graph *g, const Node *product) {
     return broadcast(g, integer(g, SNUG_S8, 1), shape);
 }
 
+/* Padding that holds the zero point drops out like any other such level, so all pixels have the same column sums. */
+static bool pads_with_zero_point(Graph *g, Node *conv, const Dequantized *a) {
+    if (conv->prim != PRIM_CONV || conv->conv.direction != CONV_FORWARD || volume(&a->zero->shape) != 1) return false;
+    const int32_t *zero = evaluate(g, cast(g, a->zero, SNUG_S32));
+    if (!zero || *zero < dtypes[a->levels->dtype].lowest || *zero > dtypes[a->levels->dtype].highest) return false;
+    conv->conv.fill = *zero;
+    return true;
+}
+
+/* Neighbouring groups become one, whose weights are zeros off the diagonal, until they fill a vector. */
+static Value merge_groups(Graph *g, Conv *conv, Value w) {
+    enum { FEWEST_COLUMNS = 16, MOST_COLUMNS = 128 };
+    int64_t depth = w->shape.dim[w->shape.rank - 2], columns = last_extent(w) / conv->groups, merged = 1;
+    if (conv->direction != CONV_FORWARD || depth * columns == 1) return w;
+    while (conv->groups % merged || (merged * columns < FEWEST_COLUMNS && merged < conv->groups))
+        if (++merged * columns > MOST_COLUMNS) return w;
+    if (merged == 1) return w;
+    conv->groups /= merged;
+    Shape shape = w->shape, block = SHAPE(merged, 1, 1, merged, 1);
+    Value parts =
+        reshape(g, w, SHAPE(volume(&shape) / depth / last_extent(w), 1, depth, conv->groups, merged, columns));
+    Value is_own = binary(g, OP_EQUAL, iota(g, SNUG_S32, block, 0), iota(g, SNUG_S32, block, 3));
+    shape.dim[shape.rank - 2] *= merged;
+    return reshape(g, where(g, is_own, parts, integer(g, w->dtype, 0)), shape);
+}
+
 /* (a - zero) b, as a b - zero (1 b). The second term is usually a constant. */
 static Value left_centred(Graph *g, const Node *product, const Dequantized *a, Value b) {
-    Value sums = same_product(g, product, a->levels, b);
-    return a->zero ? sub(g, sums, mul(g, column_sums(g, product, b), cast(g, a->zero, SNUG_S32))) : sums;
+    Node own = *product;
+    if (own.prim == PRIM_CONV) b = merge_groups(g, &own.conv, b);
+    if (!a->zero) return same_product(g, &own, a->levels, b);
+    bool is_uniform = pads_with_zero_point(g, &own, a);
+    Value sums = same_product(g, &own, a->levels, b);
+    return sub(g, sums, mul(g, column_sums(g, &own, b, is_uniform), cast(g, a->zero, SNUG_S32)));
 }
 
-static Value in_bytes(Graph *g, const Node *product, const Dequantized *a, const Dequantized *b) {
-    Value sums = left_centred(g, product, a, b->levels);
-    if (!b->zero) return sums;
-    return sub(g, sums, mul(g, left_centred(g, product, a, right_ones(g, product)), cast(g, b->zero, SNUG_S32)));
+/* The kernels want signed bytes on the right. */
+static void make_signed(Graph *g, Dequantized *b) {
+    enum { MIDDLE = 128 };
+    if (b->zero) b->zero = cast(g, b->zero, SNUG_S32);
+    if (b->levels->dtype == SNUG_S8) return;
+    Shape order = storage_order(&b->levels->shape, &b->levels->strides);
+    Value flipped = binary(g, OP_XOR, transpose(g, b->levels, order), integer(g, SNUG_U8, MIDDLE));
+    b->levels = transpose(g, cast(g, flipped, SNUG_S8), inverse_order(&order));
+    b->zero = sub(g, b->zero ? b->zero : integer(g, SNUG_S32, 0), integer(g, SNUG_S32, MIDDLE));
+    const int32_t *zero = volume(&b->zero->shape) == 1 ? evaluate(g, b->zero) : NULL;
+    if (zero && !*zero) b->zero = NULL;
 }
 
-static Value centred_floats(Graph *g, const Node *conv, int input) {
-    Dequantized parts;
-    find_dequantized(g, conv, input, &parts);
-    Value x = cast(g, parts.levels, SNUG_F32);
-    return parts.zero ? sub(g, x, cast(g, parts.zero, SNUG_F32)) : x;
-}
-
-static Value in_floats(Graph *g, const Node *conv) {
-    Node whole = *conv;
-    whole.conv.is_whole = true;
-    return same_product(g, &whole, centred_floats(g, conv, 0), centred_floats(g, conv, 1));
+static Value in_bytes(Graph *g, const Node *product, const Dequantized *a, Dequantized b) {
+    make_signed(g, &b);
+    Value sums = left_centred(g, product, a, b.levels);
+    return b.zero ? sub(g, sums, mul(g, left_centred(g, product, a, right_ones(g, product)), b.zero)) : sums;
 }
 
 /* Zero points are whole if they were given as integers. */
@@ -132,12 +167,11 @@ static int64_t terms_per_sum(const Node *product) {
     return volume(&product->in[1]->shape) / last_extent(product);
 }
 
-/* The byte kernel wastes its lanes on a narrow group. But so few products stay below 2^24, where f32 is exact. */
+/* The byte kernel would waste its lanes on narrow groups, and merge_groups() widens those of forward ones only. */
 static bool suits_floats(const Node *product) {
     enum { WIDEST_GROUP = 8 };
-    return product->prim == PRIM_CONV && product->conv.groups > 1 &&
-           last_extent(product) <= WIDEST_GROUP * product->conv.groups &&
-           terms_per_sum(product) <= (1 << 24) / LARGEST_TERM;
+    return product->prim == PRIM_CONV && product->conv.direction != CONV_FORWARD && product->dtype == SNUG_F32 &&
+           product->conv.groups > 1 && last_extent(product) <= WIDEST_GROUP * product->conv.groups;
 }
 
 static bool could_multiply_bytes(const Node *node) {
@@ -150,13 +184,46 @@ static bool could_multiply_bytes(const Node *node) {
 static Value multiply_levels(Graph *g, Value node, void *context) {
     (void)context;
     Dequantized a, b;
-    if (!could_multiply_bytes(node) || !find_operand(g, node, 0, &a) || !find_operand(g, node, 1, &b) ||
-        !is_whole(a.zero) || !is_whole(b.zero))
+    if (!could_multiply_bytes(node) || suits_floats(node) || !find_operand(g, node, 0, &a) ||
+        !find_operand(g, node, 1, &b) || !is_whole(a.zero) || !is_whole(b.zero))
         return KEEP;
-    Value sums = suits_floats(node) ? in_floats(g, node) : in_bytes(g, node, &a, &b);
+    Value sums = in_bytes(g, node, &a, b);
     Value scale = a.scale && b.scale ? mul(g, a.scale, b.scale) : a.scale ? a.scale : b.scale;
     sums = cast(g, sums, node->dtype);
     return scale ? mul(g, sums, scale) : sums;
 }
 
-void multiply_integers(Graph *g) { rewrite(g, multiply_levels, NULL); }
+/* Whether each window has a tap in the input, and so a maximum that is one of its levels. */
+static bool has_full_windows(const Node *pool) {
+    for (int axis = 1; axis < pool->shape.rank - 1; axis++) {
+        Taps taps = pool->window.taps[axis - 1];
+        if (taps.dilation > 1 || taps.pad >= taps.size ||
+            (pool->shape.dim[axis] - 1) * taps.stride - taps.pad >= pool->in[0]->shape.dim[axis])
+            return false;
+    }
+    return true;
+}
+
+/* What only moves or picks elements does so before they are dequantised, if that treats them all alike. */
+static Value move_levels(Graph *g, Value node, void *context) {
+    (void)context;
+    bool picks = node->prim == PRIM_WINDOW && node->window.fold == FOLD_MAX && has_full_windows(node);
+    bool moves = node->prim == PRIM_GATHER || (is_view(node) && node->prim != PRIM_BROADCAST);
+    if (node->constant || node->dtype != SNUG_F32 || !(picks || moves)) return KEEP;
+    Value x = node->in[0], scale = peel(&x, OP_MUL), zero = peel(&x, OP_SUB);
+    Number factor;
+    if (!scale || !is_scalar(scale, &factor) || !(factor.f > 0 && factor.f < INFINITY) ||
+        (zero && volume(&zero->shape) != 1) || !is_op(x, OP_CAST) || !is_int8(x->in[0]->dtype))
+        return KEEP;
+    Node moved = *node;
+    moved.in = (Value[]){x->in[0], node->in[node->n_in - 1]};
+    moved.dtype = x->in[0]->dtype;
+    moved.name = NULL;
+    Value y = cast(g, is_view(node) ? same_view(g, node, x->in[0]) : add_node(g, moved), SNUG_F32);
+    return mul(g, zero ? sub(g, y, reshape(g, zero, (Shape){0})) : y, scalar(g, SNUG_F32, factor.f));
+}
+
+void multiply_integers(Graph *g) {
+    rewrite(g, move_levels, NULL);
+    rewrite(g, multiply_levels, NULL);
+}

@@ -1,5 +1,6 @@
 /* What lies between integers and their next rounding is mostly scales and shifts by constants. They are gathered into a
  * factor for each term and one offset, which changes only what lies within an f32's error of a tie. */
+#include "graph/reference.h"
 #include "passes/match.h"
 #include "passes/passes.h"
 
@@ -56,9 +57,6 @@ static bool add_bounded(Graph *g, Linear *sum, const Node *x, Factor factor, int
     return true;
 }
 
-/* A product of bytes that multiply_integers() left in floats. */
-static bool is_exact_sum(const Node *x) { return x->prim == PRIM_CONV && x->conv.is_whole; }
-
 static bool is_shifted_sum(const Node *x) {
     return x->dtype == SNUG_S32 && (is_op(x, OP_ADD) || is_op(x, OP_SUB)) && x->in[1]->constant;
 }
@@ -79,11 +77,25 @@ static bool add_term(Graph *g, Linear *sum, Value x, Factor factor, int depth) {
         return extend(g, &factor, is_op(x, OP_MUL) ? OP_MUL : OP_DIV, x->in[1]) &&
                add_term(g, sum, x->in[0], factor, depth);
     if (is_f32 && (is_op(x, OP_MAX) || is_op(x, OP_MIN))) return add_bounded(g, sum, x, factor, depth);
-    if (is_op(x, OP_CAST) && (is_f32 ? !is_float(x->in[0]->dtype) : x->dtype == SNUG_S32 && is_exact_sum(x->in[0])))
-        return add_term(g, sum, x->in[0], factor, depth);
+    if (is_f32 && is_op(x, OP_CAST) && !is_float(x->in[0]->dtype)) return add_term(g, sum, x->in[0], factor, depth);
     if (is_float(x->dtype) && !(is_f32 && (x->prim == PRIM_CONV || x->prim == PRIM_MATMUL))) return false;
     add_to(g, &sum->terms, times(g, cast(g, x, SNUG_F32), factor));
     return true;
+}
+
+/* The number that x is, or `otherwise` if x is NULL. NaN if it is not one known number. */
+static double number_in(Graph *g, Value x, double otherwise) {
+    const float *value = x && volume(&x->shape) == 1 ? evaluate(g, x) : NULL;
+    return value ? *value : x ? NAN : otherwise;
+}
+
+/* The bytes that the sum gives back, once it is rounded and `zero` is added; or NULL. */
+static Value unchanged_levels(Graph *g, Linear sum, Value zero, const Node *result) {
+    Value x = sum.terms;
+    double factor = number_in(g, peel(&x, OP_MUL), 1);
+    if (!is_op(x, OP_CAST) || x->in[0]->dtype != result->dtype || !same_extents(x, result)) return NULL;
+    double level = number_in(g, zero, 0), shift = number_in(g, sum.offset, 0) + level;
+    return level == floor(level) && fabs(factor - 1) * UINT8_MAX + fabs(shift) < 0.25 ? x->in[0] : NULL;
 }
 
 static Value gather_constants(Graph *g, Value node, void *context) {
@@ -94,10 +106,10 @@ static Value gather_constants(Graph *g, Value node, void *context) {
         !sum.terms)
         return KEEP;
     *(bool *)context = true;
-    Value y = total_of(g, sum);
-    if (shifted == rounded && is_op(y, OP_CAST) && y->in[0]->dtype == node->dtype) return y->in[0];
-    y = unary(g, OP_ROUND, y);
-    return cast(g, shifted == rounded ? y : add(g, y, shifted->in[1]), node->dtype);
+    Value zero = shifted == rounded ? NULL : shifted->in[1], same = unchanged_levels(g, sum, zero, node);
+    if (same) return same;
+    Value y = unary(g, OP_ROUND, total_of(g, sum));
+    return cast(g, zero ? add(g, y, zero) : y, node->dtype);
 }
 
 /* Whether x is a few maps away from bytes. */

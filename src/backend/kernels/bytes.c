@@ -1,11 +1,14 @@
 /* Products of unsigned and signed bytes, four to a lane. Nothing saturates, so every instruction set gives the same
  * sums. */
-#include "backend/kernels/simd.h"
+#include "backend/kernels/rescale.h"
 
 typedef int16_t vi16 __attribute__((vector_size(sizeof(vf32))));
 typedef uint16_t vh16 __attribute__((vector_size(sizeof(vf32))));
 
-enum { MOST_ROWS = 6, WIDENED_ROWS = 4 };
+/* How a tile multiplies. Both are known when it is compiled. */
+typedef struct {
+    bool natively, lanewise;
+} Manner;
 
 /* Without an instruction for it, the even and the odd bytes are widened and multiplied in turn. */
 INLINE vf32 add_quads(vf32 sum, vf32 a, vf32 b, bool natively) {
@@ -17,59 +20,140 @@ INLINE vf32 add_quads(vf32 sum, vf32 a, vf32 b, bool natively) {
     return (vf32)((vu32)sum + (vu32)even + (vu32)multiply_pairs((vf32)((vh16)a >> 8), (vf32)((vi16)b >> 8)));
 }
 
-/* The last rows of a short tile repeat the first. */
-INLINE void multiply_bytes(const ByteGemm *g, int64_t row, int rows, int vectors, bool natively, int64_t ahead) {
-    int filled = (int)min64(rows, g->m - row), last = (int)g->n - (vectors - 1) * LANES;
+INLINE vf32 load_quads(const uint8_t *a, int vector, bool lanewise) {
+    if (lanewise) return load((const float *)a + vector * LANES);
+    uint32_t quad;
+    memcpy(&quad, a, sizeof quad);
+    return (vf32)((vu32){0} + quad);
+}
+
+/* Walks through a GEMM's upcoming memory, a little with each step of the depth. */
+typedef struct {
+    const char *at;
+    int64_t step;
+} Prefetcher;
+
+/* Adds the products of the tile's first `rows` rows. Any past the last repeat that one. */
+INLINE void add_products(Tile t, const ByteGemm *g, int64_t row, int rows, Manner manner, Prefetcher ahead) {
     const float *b = (const float *)g->b;
-    const uint8_t *a[MOST_ROWS];
-    vf32 sums[MOST_ROWS][PANEL_VECTORS], w[PANEL_VECTORS];
-    UNROLL for (int i = 0; i < rows; i++) {
-        int64_t own = row + (i < filled ? i : 0);
-        a[i] = g->a + own * g->a_row;
-        UNROLL for (int j = 0; j < vectors; j++) sums[i][j] =
-            (vf32)((vu32)load(b + j * LANES) + (g->row_terms ? g->row_terms[own] : 0));
-    }
-    const char *upcoming = (const char *)g->upcoming + row / rows * g->quads * ahead;
-    for (int64_t k = 0, end = 4 * g->quads, step = g->b_step; k < end; k += 4) {
-        b += step;
-        __builtin_prefetch(upcoming, 0, 2);
-        upcoming += ahead;
-        UNROLL for (int j = 0; j < vectors; j++) w[j] = load(b + j * LANES);
-        UNROLL for (int i = 0; i < rows; i++) {
-            uint32_t quad;
-            memcpy(&quad, a[i] + k, sizeof quad);
-            UNROLL for (int j = 0; j < vectors; j++) sums[i][j] =
-                add_quads(sums[i][j], (vf32)((vu32){0} + quad), w[j], natively);
-        }
-    }
-    float *c = (float *)g->c + row * g->c_row;
-    UNROLL for (int i = 0; i < rows; i++) {
-        if (i == filled) break;
-        UNROLL for (int j = 0; j < vectors; j++) store_some(c + j * LANES, j == vectors - 1 ? last : LANES, sums[i][j]);
-        ADVANCE(c, g->c_row);
-    }
+    const uint8_t *a[MOST_BYTE_ROWS];
+    UNROLL for (int i = 0; i < rows; i++) a[i] =
+        g->a + g->row_offsets[row + (rows == t.rows ? i : min64(i, t.filled - 1))];
+    const int64_t *tap = g->tap_offsets;
+    do {
+        int64_t k = *tap, end = k + 4 * g->quads;
+        do {
+            vf32 w[PANEL_VECTORS];
+            b += t.vectors * LANES;
+            if (!manner.lanewise) __builtin_prefetch(ahead.at += ahead.step, 0, 2);
+            UNROLL for (int j = 0; j < t.vectors; j++) w[j] = load(b + j * LANES);
+            UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < t.vectors; j++) t.sums[i][j] =
+                add_quads(t.sums[i][j], load_quads(a[i] + k, j, manner.lanewise), w[j], manner.natively);
+        } while (!manner.lanewise && (k += 4) != end);
+    } while (++tap < g->tap_offsets + g->taps);
 }
 
-INLINE void multiply_tiles(const ByteGemm *g, int vectors, bool natively) {
-    int rows = natively ? MOST_ROWS : WIDENED_ROWS;
-    int64_t row = 0, ahead = min64(g->b_step * (int64_t)sizeof *g->b / ceil_div(g->m, rows) + 1, CACHE_LINE);
-    for (; row < g->m - 1; row += rows) multiply_bytes(g, row, rows, vectors, natively, ahead);
-    if (row < g->m) multiply_bytes(g, row, 1, vectors, natively, 0);
-}
-
-INLINE void multiply_panel(const ByteGemm *g, bool natively) {
-    UNROLL for (int vectors = 1; vectors <= PANEL_VECTORS; vectors++) if (ceil_div(g->n, LANES) == vectors)
-        multiply_tiles(g, vectors, natively);
-}
-
-void KERNEL(byte_gemm)(const ByteGemm *gemm) {
-#ifdef HAS_BYTE_PRODUCTS
-    if (HAS_BYTE_PRODUCTS) {
-        multiply_panel(gemm, true);
-        return;
+INLINE void start_tile(Tile t, const ByteGemm *g, int64_t row) {
+    const float *terms = g->rescaling->terms;
+    UNROLL for (int j = 0; j < t.vectors; j++) {
+        vu32 first = (vu32)load((const float *)g->b + j * LANES);
+        if (terms) first -= (vu32)load_some(terms + g->column + j * LANES, lanes_in(t, j));
+        UNROLL for (int i = 0; i < t.rows; i++) t.sums[i][j] = (vf32)first;
     }
+    if (g->addend != g->c && g->rescaling->gives_bytes)
+        UNROLL for (int i = 0; i < t.rows; i++) __builtin_prefetch((const char *)g->addend + (row + i) * g->addend_row);
+}
+
+INLINE int tile_height(int vectors, Manner manner) {
+    return !manner.natively ? 4
+           : vectors > 2    ? 6 + (manner.lanewise && vectors == 3)
+                            : MOST_BYTE_ROWS - manner.lanewise;
+}
+
+INLINE void fill_tile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahead, int vectors, Manner manner) {
+    vf32 sums[MOST_BYTE_ROWS][PANEL_VECTORS];
+    Tile t = {sums, tile_height(vectors, manner), vectors, filled, (int)g->n - (vectors - 1) * LANES};
+    start_tile(t, g, row);
+    if (filled == t.rows)
+        add_products(t, g, row, t.rows, manner, ahead);
+    else if (filled > 1)
+        add_products(t, g, row, t.rows - 1, manner, ahead);
+    else
+        add_products(t, g, row, 1, manner, ahead);
+    rescale_tile(t, g, row);
+}
+
+/* Each is a function, or the compiler would keep too much of one tile in registers for the next. */
+typedef void FillTile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahead);
+
+#if PANEL_VECTORS > 2
+#define EACH_WIDTH(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__)
+#else
+#define EACH_WIDTH(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__)
 #endif
-    multiply_panel(gemm, false);
+
+#ifdef HAS_BYTE_PRODUCTS
+#define EACH_TILE(X) EACH_WIDTH(X, 0, 0) EACH_WIDTH(X, 0, 1) EACH_WIDTH(X, 1, 0) EACH_WIDTH(X, 1, 1)
+#define IS_NATIVE HAS_BYTE_PRODUCTS
+#else
+#define EACH_TILE(X) EACH_WIDTH(X, 0, 0) EACH_WIDTH(X, 0, 1)
+#define IS_NATIVE false
+#endif
+
+#define DEFINE_TILE(vectors, natively, lanewise)                                                    \
+    static void byte_tile_##vectors##natively##lanewise(const ByteGemm *g, int64_t row, int filled, \
+                                                        Prefetcher ahead) {                         \
+        fill_tile(g, row, filled, ahead, vectors, (Manner){natively, lanewise});                    \
+    }
+#define LIST_TILE(vectors, natively, lanewise) [natively][lanewise][vectors] = byte_tile_##vectors##natively##lanewise,
+
+EACH_TILE(DEFINE_TILE)
+static FillTile *const tiles_of[2][2][PANEL_VECTORS + 1] = {EACH_TILE(LIST_TILE)};
+
+/* Tiles of two heights cover most numbers of rows exactly. */
+INLINE void multiply(const ByteGemm *g, Manner manner) {
+    int vectors = (int)(g->n + LANES - 1) / LANES, rows = tile_height(vectors, manner), m = (int)g->m;
+    int tiles = (m + rows - 1) / rows;
+    int64_t steps = g->taps * g->quads;
+    Prefetcher ahead = {(const char *)g->b};
+    if (g->upcoming_bytes)
+        ahead = (Prefetcher){g->upcoming, min64(g->upcoming_bytes / (tiles * steps) + 1, CACHE_LINE)};
+    for (int row = 0, tall = m - tiles * (rows - 1), filled; row < m; row += filled, tall--) {
+        filled = tall > 0 ? rows : (int)min64(rows - 1, m - row);
+        tiles_of[manner.natively][manner.lanewise][vectors](g, row, filled, ahead);
+        ahead.at += steps * ahead.step;
+    }
+}
+
+void KERNEL(byte_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){IS_NATIVE, false}); }
+void KERNEL(byte_lanes)(const ByteGemm *gemm) { multiply(gemm, (Manner){IS_NATIVE, true}); }
+
+/* A missing plane reads another, and is masked out. */
+INLINE void interleave(const BytePlanes *from, int planes, uint32_t *to, int64_t to_stride, int64_t rows,
+                       int64_t columns) {
+    const char *starts[4], *any = NULL;
+    uint32_t kept = 0, flipped = 0;
+    UNROLL for (int p = 0; p < 4; p++) {
+        if (from->planes[p]) any = from->planes[p], kept |= 0xffU << 8 * p;
+        flipped |= (uint32_t)(from->planes[p] ? from->flip : from->fill) << 8 * p;
+    }
+    UNROLL for (int p = 0; p < planes; p++) starts[p] = from->planes[p] ? from->planes[p] : any;
+    for (int64_t offset = 0, stride = from->row_stride; rows > 0; rows--, offset += stride, to += to_stride) {
+        EACH_VECTOR(at, count, columns, {
+            vu32 quads = {0};
+            UNROLL for (int p = 0; p < planes; p++) quads |= load_narrow(starts[p] + offset + at, 1, 1, count) << 8 * p;
+            store_some((float *)to + at, count, (vf32)((quads & kept) ^ flipped));
+        });
+    }
+}
+
+void KERNEL(interleave_bytes)(const BytePlanes *from, uint32_t *to, int64_t to_stride, int64_t rows, int64_t columns) {
+    if (from->planes[3])
+        interleave(from, 4, to, to_stride, rows, columns);
+    else if (from->planes[0] || from->planes[1] || from->planes[2])
+        interleave(from, 3, to, to_stride, rows, columns);
+    else
+        for (int64_t row = 0; row < rows; row++) memset(to + row * to_stride, from->fill, columns * sizeof *to);
 }
 
 void KERNEL(copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {

@@ -74,6 +74,20 @@ INLINE vu32 load_narrow(const char *p, int64_t stride, int size, int count) {
     return __builtin_convertvector(size == 1 ? __builtin_convertvector(bytes, vu16) : halves, vu32);
 }
 
+INLINE void store_narrow(char *p, int64_t stride, int size, int count, vu32 bits) {
+#ifdef HAS_NARROW_MOVES
+    if (stride == 1) {
+        store_low(p, size, count, (vf32)bits);
+        return;
+    }
+#endif
+    vu16 halves = __builtin_convertvector(bits, vu16);
+    vu8 bytes = __builtin_convertvector(halves, vu8);
+    const void *packed = size == 1 ? (void *)&bytes : (void *)&halves;
+    if (stride == 1) memcpy(p, packed, count * size);
+    for (int i = 0; stride != 1 && i < count; i++) memcpy(p + i * stride * size, (const char *)packed + i * size, size);
+}
+
 INLINE vf32 load_widened(Dtype dtype, const char *p, int64_t stride, int count) {
     vf32 x = decode(dtype, load_narrow(p, stride, dtype == SNUG_F16 || dtype == SNUG_BF16 ? 2 : 1, count));
     return is_int8(dtype) ? __builtin_convertvector((vi32)x, vf32) : x;

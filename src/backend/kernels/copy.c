@@ -98,20 +98,6 @@ void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t co
                       columns);
 }
 
-INLINE void store_narrow(char *p, int64_t stride, int size, int count, vu32 bits) {
-#ifdef HAS_NARROW_MOVES
-    if (stride == 1) {
-        store_low(p, size, count, (vf32)bits);
-        return;
-    }
-#endif
-    vu16 halves = __builtin_convertvector(bits, vu16);
-    vu8 bytes = __builtin_convertvector(halves, vu8);
-    const void *packed = size == 1 ? (void *)&bytes : (void *)&halves;
-    if (stride == 1) memcpy(p, packed, count * size);
-    for (int i = 0; stride != 1 && i < count; i++) memcpy(p + i * stride * size, (const char *)packed + i * size, size);
-}
-
 INLINE void convert_as(Dtype dtype, int size, const Matrix *narrow, const Matrix *wide, int64_t rows, int64_t columns,
                        bool storing) {
     int64_t stride = narrow->column_stride;

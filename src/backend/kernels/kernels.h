@@ -37,19 +37,52 @@ typedef struct {
     int64_t columns, groups;
 } GroupGemm;
 
-/* c[i][j] = row_terms[i] + b[0][j] + sum over k of a[i][k] * byte k % 4 of b[1 + k / 4][j], those bytes being signed
- * and the sums wrapping. `n` and b's rows are as in a Gemm. */
 typedef struct {
-    int64_t m, n, quads;
+    const float *at;
+    bool varies; /* from one channel to the next */
+} ChannelValues;
+
+/* clamp(x * scale + offset + weight * addend, lo, hi), which may then be rounded, and raised by `zero`. */
+typedef struct {
+    ChannelValues scale, offset;
+    Dtype addend; /* f32, u8, s8, or SNUG_UNDEFINED for none */
+    float weight, lo, hi, zero;
+    bool rounds;
+} RescaleStage;
+
+enum { MAX_STAGES = 4 };
+
+/* What is done to an s32 sum before it leaves its register. It becomes a float if there are any stages. */
+typedef struct {
+    const void *terms; /* an s32 to subtract for each channel, or NULL */
+    int n_stages;
+    bool gives_bytes; /* the last stage's levels */
+    RescaleStage stages[MAX_STAGES];
+} Rescaling;
+
+/* c[i][j] = rescaling(b[0][j] + the sum over tap and k of a[row_offsets[i] + tap_offsets[tap] + k] * byte k % 4 of
+ * b[1 + tap * quads + k / 4][j]), those bytes being signed and the sums wrapping. There is a tap at least.
+ * `n` is at most panel_vectors vectors, and b's rows have that rounded up to whole ones. */
+typedef struct {
+    int64_t m, n, taps, quads;
     const uint8_t *a;
-    int64_t a_row;
+    const int64_t *row_offsets, *tap_offsets;
     const uint32_t *b;
-    int64_t b_step;
-    const uint32_t *row_terms; /* or NULL */
-    uint32_t *c;
-    int64_t c_row;
-    const void *upcoming; /* as much memory as b, to bring into L2 meanwhile */
+    void *c;
+    const Rescaling *rescaling;
+    const void *addend; /* may be c */
+    int64_t c_row, addend_row;
+    int64_t column;       /* the channel that j counts from */
+    const void *upcoming; /* memory to bring into L2 meanwhile */
+    int64_t upcoming_bytes;
 } ByteGemm;
+
+/* Four matrices of bytes with dense rows, each of which gives one byte of a lane after an XOR with `flip`. */
+typedef struct {
+    const char *planes[4]; /* NULL stands for `fill` throughout */
+    int64_t row_stride;
+    uint8_t flip, fill;
+} BytePlanes;
 
 /* A line of pixels whose channels are dense, each computed from a window of `n_rows` input rows. If the window and
  * its strides are square there may be a second line, whose rows start `stride` later. */
@@ -151,6 +184,7 @@ typedef struct {
     int matrix; /* that it is loaded from, or -1 */
     int reg;    /* where it is kept, or -1 for a constant */
     uint32_t bits;
+    bool is_widened; /* by its only readers, so it may stay bytes */
 } MapSlot;
 
 enum { MAX_MAP_SLOTS = 3 * MAX_INSTRS + 3 };
@@ -181,6 +215,8 @@ typedef struct {
     const GradientForm *gradient_forms;
     void (*widen_weights)(const NarrowPart *part);
     void (*byte_gemm)(const ByteGemm *gemm);
+    void (*byte_lanes)(const ByteGemm *gemm); /* a tap has one quad, and column j takes the j-th from there in a */
+    void (*interleave_bytes)(const BytePlanes *from, uint32_t *to, int64_t to_stride, int64_t rows, int64_t columns);
     void (*group_gemm)(const GroupGemm *gemm);
     /* Rows of c are `terms` of the [tap][depth], from `first` on, summed over m pixels, for one vector of results. b
      * is dy, as [pixel][b_step]. Of the finish, it only adds c's old value if there is an addend. */

@@ -7,6 +7,7 @@
 typedef struct {
     float *data;
     int64_t row_stride, mask;
+    Dtype bytes; /* u8 or s8 if `data` has those, which only affine steps read and write */
 } Operand;
 
 typedef struct {
@@ -85,14 +86,27 @@ INLINE vf32 to_integer(vf32 x, float lowest, float highest) {
 }
 
 /* What an instruction does to a vector. `dtype` is the result's for ROUND_TO, and arg 0's for the affine kinds. */
-typedef enum { FLOATS, INTEGERS, AFFINE, QUANTISE, QUANTISE_TO_INTEGER, SELECT, TO_INTEGER, TO_BOOLEAN, ROUND_TO } Kind;
+typedef enum {
+    FLOATS,
+    INTEGERS,
+    AFFINE,
+    QUANTISE,
+    QUANTISE_TO_INTEGER,
+    QUANTISE_TO_BYTES,
+    SELECT,
+    TO_INTEGER,
+    TO_BOOLEAN,
+    ROUND_TO
+} Kind;
 
 INLINE vf32 affine(Kind kind, Dtype dtype, vf32 a, vf32 b, vf32 c, const MapStep *step) {
     if (dtype == SNUG_S32) a = __builtin_convertvector((vi32)a, vf32);
     /* Not fused: the graph's product rounds, and may overflow, before it is added. */
     vf32 y = vclamp(a * b + c, step->lo, step->hi);
     if (kind == AFFINE) return y;
-    y = blend(is_nan(y), splat(0), nearest_whole(y) + step->zero);
+    y = (y + 0x1.8p23f) - (0x1.8p23f - step->zero);
+    /* A NaN converts to an integer whose low byte is 0. */
+    if (kind != QUANTISE_TO_BYTES) y = (vf32)((vi32)y & ~is_nan(y));
     return kind == QUANTISE ? y : (vf32) __builtin_convertvector(y, vi32);
 }
 
@@ -100,9 +114,6 @@ INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, c
     switch (kind) {
     case FLOATS: return on_floats(op, a, b);
     case INTEGERS: return (vf32)on_integers(op, (vi32)a, (vi32)b);
-    case AFFINE:
-    case QUANTISE:
-    case QUANTISE_TO_INTEGER: return affine(kind, dtype, a, b, c, step);
     case SELECT: return blend(-(vi32)a, b, c);
     case TO_INTEGER: return to_integer(a, step->lo, step->hi);
     case TO_BOOLEAN: return (vf32)(-(a != 0));
@@ -121,6 +132,29 @@ INLINE void sweep(const Call *call, Kind kind, Opcode op, Dtype dtype) {
                                        &step)));
         y.data += y.row_stride;
         a.data += a.row_stride;
+        b.data += b.row_stride;
+        c.data += c.row_stride;
+    }
+}
+
+INLINE void sweep_affine(const Call *call, Kind kind, Dtype from) {
+    Operand b = call->arg[1], c = call->arg[2];
+    const MapStep step = *call->step;
+    const char *a = (const char *)call->arg[0].data;
+    char *y = (char *)call->result.data;
+    int a_size = is_int8(from) ? 1 : 4, y_size = kind == QUANTISE_TO_BYTES ? 1 : 4;
+    int64_t a_row = call->arg[0].row_stride * a_size, a_mask = call->arg[0].mask,
+            y_row = call->result.row_stride * y_size;
+    for (int64_t rows = call->rows, columns = call->columns; rows > 0; rows--) {
+        EACH_VECTOR(j, count, columns, {
+            vf32 x =
+                a_size == 1 ? load_widened(from, a + j, 1, count) : load_some((const float *)a + (j & a_mask), count);
+            x = affine(kind, from, x, load_some(b.data + (j & b.mask), count), load_some(c.data + (j & c.mask), count),
+                       &step);
+            y_size == 1 ? store_narrow(y + j, 1, 1, count, (vu32)x) : store_some((float *)y + j, count, x);
+        });
+        y += y_row;
+        a += a_row;
         b.data += b.row_stride;
         c.data += c.row_stride;
     }
@@ -177,19 +211,28 @@ static void run_cast(const Call *call) {
     }
 }
 
-INLINE void run_affine(const Call *call, Dtype from) {
+INLINE void run_affine_from(const Call *call, Dtype from) {
     if (!call->step->quantises)
-        sweep(call, AFFINE, OP_MUL, from);
+        sweep_affine(call, AFFINE, from);
+    else if (call->result.bytes)
+        sweep_affine(call, QUANTISE_TO_BYTES, from);
     else if (is_float(call->step->dtype))
-        sweep(call, QUANTISE, OP_MUL, from);
+        sweep_affine(call, QUANTISE, from);
     else
-        sweep(call, QUANTISE_TO_INTEGER, OP_MUL, from);
+        sweep_affine(call, QUANTISE_TO_INTEGER, from);
+}
+
+static __attribute__((noinline)) void run_affine(const Call *call) {
+    if (call->arg[0].bytes)
+        call->arg[0].bytes == SNUG_U8 ? run_affine_from(call, SNUG_U8) : run_affine_from(call, SNUG_S8);
+    else
+        is_float(call->step->from) ? run_affine_from(call, SNUG_F32) : run_affine_from(call, SNUG_S32);
 }
 
 static void run(const Call *call) {
     const MapStep *step = call->step;
     if (step->affine)
-        is_float(step->from) ? run_affine(call, SNUG_F32) : run_affine(call, SNUG_S32);
+        run_affine(call);
     else if (step->op == OP_SELECT)
         sweep(call, SELECT, OP_SELECT, SNUG_F32);
     else if (step->op == OP_CAST)
@@ -198,7 +241,17 @@ static void run(const Call *call) {
         (is_float(step->from) ? run_on_floats : run_on_integers)(call);
 }
 
-static bool is_direct(const Matrix *m) { return dtypes[m->dtype].bits == 32 && m->column_stride == 1; }
+static bool is_direct(const Matrix *m, bool takes_bytes) {
+    return m->column_stride == 1 && (dtypes[m->dtype].bits == 32 || (takes_bytes && is_int8(m->dtype)));
+}
+
+static Operand in_place(const Matrix *m) {
+    return (Operand){m->data, m->row_stride, -1, is_int8(m->dtype) ? m->dtype : SNUG_UNDEFINED};
+}
+
+static bool stores_directly(const MapProgram *program, const Matrix *out) {
+    return is_direct(out, program->steps[program->n_steps - 1].quantises);
+}
 
 static Matrix corner_of(const Matrix *m, int64_t row, int64_t column) {
     Matrix corner = *m;
@@ -206,9 +259,8 @@ static Matrix corner_of(const Matrix *m, int64_t row, int64_t column) {
     return corner;
 }
 
-/* Makes a block of a matrix an operand, by way of a register if need be. What repeats is loaded once. */
+/* Makes a block of a matrix an operand, by way of a register. What repeats is loaded once. */
 static Operand fetch(const Matrix *m, const Call *block, Operand reg) {
-    if (is_direct(m)) return (Operand){m->data, m->row_stride, -1};
     int64_t rows = m->row_stride ? block->rows : 1;
     if (!m->row_stride) reg.row_stride = 0;
     KERNEL(convert)(&(Matrix){reg.data, reg.row_stride, 1}, m, rows, m->column_stride ? block->columns : 1, false);
@@ -230,17 +282,17 @@ static void run_block(const MapProgram *program, const Matrix *matrices, const M
         slots[i] = (Operand){registers + slot->reg * program->register_lanes, pitch, -1};
         if (slot->matrix < 0) continue;
         Matrix corner = corner_of(&matrices[slot->matrix], row, column);
-        slots[i] = fetch(&corner, &call, slots[i]);
+        slots[i] = is_direct(&corner, slot->is_widened) ? in_place(&corner) : fetch(&corner, &call, slots[i]);
     }
     Matrix target = corner_of(out, row, column);
     Operand *result = &slots[program->steps[program->n_steps - 1].result];
-    if (is_direct(out)) *result = (Operand){target.data, target.row_stride, -1};
+    if (stores_directly(program, out)) *result = in_place(&target);
     for (call.step = program->steps; call.step < program->steps + program->n_steps; call.step++) {
         call.result = slots[call.step->result];
         for (int i = 0; i < 3; i++) call.arg[i] = slots[call.step->arg[i]];
         run(&call);
     }
-    if (!is_direct(out))
+    if (!stores_directly(program, out))
         KERNEL(convert)(&target, &(Matrix){result->data, result->row_stride, 1}, call.rows, call.columns, true);
 }
 
@@ -248,11 +300,11 @@ void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix
                  void *registers) {
     Operand slots[MAX_MAP_SLOTS];
     float *constants = (float *)registers + program->n_registers * program->register_lanes;
-    bool transposes = false, direct = is_direct(out) && program->n_steps == 1;
+    bool transposes = false, direct = stores_directly(program, out) && program->n_steps == 1;
     for (int i = 0; i < program->n_slots; i++) {
         const MapSlot *slot = &program->slots[i];
         if (slot->matrix >= 0) {
-            direct &= is_direct(&matrices[slot->matrix]);
+            direct &= is_direct(&matrices[slot->matrix], slot->is_widened);
             transposes |= matrices[slot->matrix].row_stride == 1 && matrices[slot->matrix].column_stride > 1;
         }
         if (slot->reg >= 0) continue;

@@ -15,6 +15,8 @@ const Kernels KERNEL(kernels) = {
     .gradient_forms = KERNEL(gradient_forms),
     .widen_weights = KERNEL(widen_weights),
     .byte_gemm = KERNEL(byte_gemm),
+    .byte_lanes = KERNEL(byte_lanes),
+    .interleave_bytes = KERNEL(interleave_bytes),
     .group_gemm = KERNEL(group_gemm),
     .group_gradient = KERNEL(group_gradient),
     .winograd_fused = REGISTERS >= 32 ? KERNEL(winograd_fused) : NULL,

@@ -43,7 +43,8 @@ bool fill_classes(const Geometry *geometry, const Job *job, void (*fill)(const J
 typedef struct {
     const Kernels *kernels;
     Taps taps[IMAGE_RANK];
-    Box input; /* the pixels that are not padding */
+    Box input;    /* the pixels that are not padding */
+    uint8_t fill; /* what unfolded bytes have for the others */
 } Windows;
 
 Windows windows_of(const Problem *problem); /* the forward convolution's, on the first operand */

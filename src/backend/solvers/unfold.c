@@ -114,9 +114,8 @@ static void copy_taps(const Line *line, Span pixels, int64_t tap, int64_t count)
 }
 
 static void clear_taps(const Line *line, Span pixels, int64_t tap, int64_t count) {
-    int zero = line->to.dtype == SNUG_U8 && line->x->dtype == SNUG_S8 ? 0x80 : 0;
     for (int64_t pixel = pixels.lo; pixel < pixels.hi && !line->folds; pixel++)
-        memset(slot_of(line, pixel, tap), zero, bytes_of(line->to.dtype, count * line->channels));
+        memset(slot_of(line, pixel, tap), line->windows->fill, bytes_of(line->to.dtype, count * line->channels));
 }
 
 static void unfold_tap_by_tap(Line line, Span pixels) {

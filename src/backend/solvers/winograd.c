@@ -106,7 +106,6 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     WinogradWeights weights = problem->variant == 2 * FORMS ? WEIGHTS_IN_REGISTERS : problem->variant % 2;
     const WinogradForm *form = &kernels->winograd_forms[problem->variant / 2 % FORMS];
     if (weights == WEIGHTS_IN_REGISTERS && !kernels->winograd_fused) return "needs 32 vector registers";
-    if (problem->node->conv.is_whole) return "has to be exact";
     if (weights == WEIGHTS_IN_REGISTERS && last_extent(node->in[0]) < kernels->lanes) return "has too few channels";
     if (problem->exact) return "is ruled out by the exact math mode";
     if (node->conv.groups > 1) return "is grouped";

@@ -1,0 +1,93 @@
+/* Takes a tile of integer sums through a Rescaling while it is in registers, one operation at a time. */
+#pragma once
+
+#include "backend/kernels/convert.h"
+
+enum { MOST_BYTE_ROWS = 8 };
+
+/* All but `filled` and `last` are known when it is compiled. */
+typedef struct {
+    vf32 (*sums)[PANEL_VECTORS];
+    int rows, vectors;
+    int filled, last; /* the rows that exist, and the lanes of the last vector */
+} Tile;
+
+#define EACH_SUM(t, i, j) UNROLL for (int j = 0; j < (t).vectors; j++) UNROLL for (int i = 0; i < (t).rows; i++)
+
+/* Adding this leaves a small float rounded, as an integer in the low bits. */
+#define ROUNDER 0x1.8p23f
+
+INLINE int lanes_in(Tile t, int vector) { return vector == t.vectors - 1 ? t.last : LANES; }
+
+INLINE vf32 channels_at(Tile t, ChannelValues x, int64_t column, int vector) {
+    return x.varies ? load_some(x.at + column + vector * LANES, lanes_in(t, vector)) : splat(*x.at);
+}
+
+INLINE void add_rows(Tile t, const char *addend, int64_t stride, int size, uint32_t flip, float weight) {
+    UNROLL for (int i = 0; i < t.rows; i++) {
+        if (i && i == t.filled) break;
+        UNROLL for (int j = 0; j < t.vectors; j++) {
+            const char *at = addend + j * LANES * size;
+            /* A byte in the low bits of 2^23 is that much more. */
+            vf32 x = size == 1
+                         ? (vf32)(load_narrow(at, 1, 1, lanes_in(t, j)) ^ (0x4b000000 | flip)) - (0x1p23f + (float)flip)
+                         : load_some((const float *)at, lanes_in(t, j));
+            t.sums[i][j] = multiply_add(x, splat(weight), t.sums[i][j]);
+        }
+        ADVANCE(addend, stride * size);
+    }
+}
+
+INLINE void store_rows(Tile t, float *c, int64_t stride) {
+    UNROLL for (int i = 0; i < t.rows; i++) {
+        if (i && i == t.filled) break;
+        UNROLL for (int j = 0; j < t.vectors; j++) store_some(c + j * LANES, lanes_in(t, j), t.sums[i][j]);
+        ADVANCE(c, stride);
+    }
+}
+
+/* The sums are within the range of the levels, so only their low bytes count. */
+INLINE void store_levels(Tile t, char *c, int64_t stride, int zero) {
+    UNROLL for (int i = 0; i < t.rows; i++) {
+        if (i && i == t.filled) break;
+        UNROLL for (int j = 0; j < t.vectors; j++)
+            store_narrow(c + j * LANES, 1, 1, lanes_in(t, j), (vu32)(t.sums[i][j] + ROUNDER) + zero);
+        ADVANCE(c, stride);
+    }
+}
+
+INLINE void run_stage(Tile t, const ByteGemm *g, int64_t row, const RescaleStage *stage) {
+    UNROLL for (int j = 0; j < t.vectors; j++) {
+        vf32 scale = channels_at(t, stage->scale, g->column, j), offset = channels_at(t, stage->offset, g->column, j);
+        UNROLL for (int i = 0; i < t.rows; i++) t.sums[i][j] = multiply_add(t.sums[i][j], scale, offset);
+    }
+    if (stage->addend == SNUG_F32)
+        add_rows(t, (const char *)g->addend + 4 * row * g->addend_row, g->addend_row, 4, 0, stage->weight);
+    else if (stage->addend)
+        add_rows(t, (const char *)g->addend + row * g->addend_row, g->addend_row, 1,
+                 stage->addend == SNUG_S8 ? 0x80 : 0, stage->weight);
+    EACH_SUM(t, i, j) t.sums[i][j] = vclamp(t.sums[i][j], stage->lo, stage->hi);
+}
+
+INLINE void round_sums(Tile t, const RescaleStage *stage) {
+    if (stage->rounds) EACH_SUM(t, i, j) t.sums[i][j] = (t.sums[i][j] + ROUNDER) - (ROUNDER - stage->zero);
+}
+
+INLINE void rescale_tile(Tile t, const ByteGemm *g, int64_t row) {
+    const Rescaling *r = g->rescaling;
+    const RescaleStage *stage = r->stages;
+    if (r->n_stages) {
+        EACH_SUM(t, i, j) t.sums[i][j] = __builtin_convertvector((vi32)t.sums[i][j], vf32);
+        run_stage(t, g, row, stage);
+        while (stage + 1 < r->stages + r->n_stages) {
+            round_sums(t, stage);
+            run_stage(t, g, row, ++stage);
+        }
+        if (r->gives_bytes) {
+            store_levels(t, (char *)g->c + row * g->c_row, g->c_row, (int)stage->zero);
+            return;
+        }
+        round_sums(t, stage);
+    }
+    store_rows(t, (float *)g->c + row * g->c_row, g->c_row);
+}
