@@ -5,8 +5,8 @@
 
 A NAME is a model in FOLDER or a network of race.py. With one of the suffixes of SCHEMES, such as bert-dynamic, it is
 that model as ONNX Runtime's tool quantises it. Each time is the best median of the rounds, in which the engines take
-turns. "differs" is the relative distance from ONNX Runtime's results, and "share" the arena's part of what whole tensors
-would need.
+turns. "differs" is the relative distance from ONNX Runtime's results, and "share" the arena's part of what whole
+tensors would need.
 """
 
 import argparse

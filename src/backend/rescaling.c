@@ -131,10 +131,9 @@ static bool take_rounding(Matcher *m) {
 }
 
 static bool take_terms(Matcher *m) {
-    ChannelSource terms;
-    int at = follow(m, OP_SUB);
-    if (at < 0 || !loaded(m, at) || !is_per_channel(m, at, &terms) || !is_row(loaded(m, at), m->node)) return false;
-    m->plan.terms = terms.input;
+    int at = follow(m, OP_SUB), *count = &m->plan.rescaling.n_terms;
+    if (at < 0 || !loaded(m, at) || !has_dense_rows(loaded(m, at)) || *count == MAX_TERMS) return false;
+    m->plan.terms[(*count)++] = (int)m->instrs[at].imm.i;
     return true;
 }
 
@@ -149,7 +148,7 @@ static bool try_rule(Matcher *m, bool (*rule)(Matcher *)) {
 
 const char *plan_rescaling(const Problem *problem, RescalePlan *plan) {
     const Expr *expr = &problem->node->expr;
-    Matcher m = {problem->node, expr->instrs, .plan = {.terms = -1, .addend = -1}};
+    Matcher m = {problem->node, expr->instrs, .plan = {.addend = -1}};
     const char *why_not = plan_epilogue(problem, false, &m.plan.rest);
     for (int at = 0; at < expr->count; at++) {
         for (int i = 0; i < arity(m.instrs[at].op); i++)
@@ -157,7 +156,7 @@ const char *plan_rescaling(const Problem *problem, RescalePlan *plan) {
         if (m.instrs[at].op == OP_RESULT) m.done = at;
     }
     if (m.plan.rest.tail) {
-        try_rule(&m, take_terms);
+        while (try_rule(&m, take_terms)) continue;
         for (bool goes_on = try_rule(&m, take_conversion); goes_on;)
             goes_on = try_rule(&m, take_scale) || try_rule(&m, take_sum) || try_rule(&m, take_subtrahend) ||
                       try_rule(&m, take_bound) || try_rule(&m, take_rounding);
@@ -176,7 +175,6 @@ static ChannelValues values_of(const ChannelSource *source, const Job *job) {
 
 Rescaling rescaling_for(const RescalePlan *plan, const Job *job) {
     Rescaling r = plan->rescaling;
-    if (plan->terms >= 0) r.terms = floats_at(&job->in[plan->terms], job->in[plan->terms].offset);
     for (int i = 0; i < r.n_stages; i++) {
         r.stages[i].scale = values_of(&plan->scales[i], job);
         r.stages[i].offset = values_of(&plan->offsets[i], job);

@@ -11,8 +11,8 @@ typedef struct {
 typedef struct {
     Rescaling rescaling; /* without its pointers */
     ChannelSource scales[MAX_STAGES], offsets[MAX_STAGES];
-    int terms, addend; /* inputs, or -1 */
-    Epilogue rest;     /* its tail takes 32-bit values on from there */
+    int terms[MAX_TERMS], addend; /* inputs; -1 for no addend */
+    Epilogue rest;                /* its tail takes 32-bit values on from there */
 } RescalePlan;
 
 /* Returns why the kernels cannot run the node's expression, or NULL. */

@@ -48,6 +48,16 @@ Runs first_run(const Box *box, const Tensor *tensors, int count) {
     return runs;
 }
 
+Tensor lay_out_box(const Box *box, void *room, Dtype dtype, int64_t pitch, int64_t *strides) {
+    Tensor t = {room, -columns_of(box).lo, strides, dtype};
+    strides[box->rank - 1] = 1;
+    for (int axis = box->rank - 2; axis >= 0; pitch *= length(box->axis[axis--])) {
+        strides[axis] = pitch;
+        t.offset -= box->axis[axis].lo * pitch;
+    }
+    return t;
+}
+
 /* The axis of a tensor of `rank` that a lifted axis stands for, or -1. */
 static int source_axis(int rank, int axis) {
     int source = axis - (IMAGE_RANK - rank);

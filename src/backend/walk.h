@@ -34,6 +34,9 @@ static inline bool next_run(Runs *runs) {
     return next_index(&runs->rest, &runs->at);
 }
 
+/* Lays a box out densely from `room` on, with rows `pitch` apart, and returns it indexed like the whole. */
+Tensor lay_out_box(const Box *box, void *room, Dtype dtype, int64_t pitch, int64_t *strides);
+
 enum { BATCH, DEPTH, HEIGHT, WIDTH, CHANNEL, IMAGE_RANK };
 
 /* A job on channels-last images, seen with all three spatial axes. Weights are left as they are. */

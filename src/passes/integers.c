@@ -204,23 +204,39 @@ static bool has_full_windows(const Node *pool) {
     return true;
 }
 
-/* What only moves or picks elements does so before they are dequantised, if that treats them all alike. */
+/* Whether x is (bytes - zero) * scale with one zero point and one positive scale; if so, finds them. */
+static bool is_dequantized_alike(Value x, Dequantized *found) {
+    Number factor;
+    Value scale = peel(&x, OP_MUL), zero = peel(&x, OP_SUB);
+    if (!scale || x->dtype != SNUG_F32 || !is_scalar(scale, &factor) || !(factor.f > 0 && factor.f < INFINITY) ||
+        (zero && (volume(&zero->shape) != 1 || !is_whole(zero))) || !is_op(x, OP_CAST) || !is_int8(x->in[0]->dtype))
+        return false;
+    *found = (Dequantized){x->in[0], zero, scale};
+    return true;
+}
+
+/* Exporters guard a softmax against NaN, which a quantised one cannot give. */
+static bool asks_if_levels_are_nan(const Node *condition) {
+    const Node *same = beside(condition, OP_XOR, 1);
+    return same && is_op(same, OP_EQUAL) && same->in[0] == same->in[1] &&
+           is_dequantized_alike(same->in[0], &(Dequantized){0});
+}
+
+/* What only moves or picks elements does so before they are dequantised. */
 static Value move_levels(Graph *g, Value node, void *context) {
     (void)context;
+    if (is_op(node, OP_SELECT) && asks_if_levels_are_nan(node->in[0])) return broadcast(g, node->in[2], node->shape);
     bool picks = node->prim == PRIM_WINDOW && node->window.fold == FOLD_MAX && has_full_windows(node);
     bool moves = node->prim == PRIM_GATHER || (is_view(node) && node->prim != PRIM_BROADCAST);
-    if (node->constant || node->dtype != SNUG_F32 || !(picks || moves)) return KEEP;
-    Value x = node->in[0], scale = peel(&x, OP_MUL), zero = peel(&x, OP_SUB);
-    Number factor;
-    if (!scale || !is_scalar(scale, &factor) || !(factor.f > 0 && factor.f < INFINITY) ||
-        (zero && volume(&zero->shape) != 1) || !is_op(x, OP_CAST) || !is_int8(x->in[0]->dtype))
-        return KEEP;
+    Dequantized x;
+    if (node->constant || !(picks || moves) || !is_dequantized_alike(node->in[0], &x)) return KEEP;
     Node moved = *node;
-    moved.in = (Value[]){x->in[0], node->in[node->n_in - 1]};
-    moved.dtype = x->in[0]->dtype;
+    moved.in = (Value[]){x.levels, node->in[node->n_in - 1]};
+    moved.dtype = x.levels->dtype;
     moved.name = NULL;
-    Value y = cast(g, is_view(node) ? same_view(g, node, x->in[0]) : add_node(g, moved), SNUG_F32);
-    return mul(g, zero ? sub(g, y, reshape(g, zero, (Shape){0})) : y, scalar(g, SNUG_F32, factor.f));
+    Value y = cast(g, is_view(node) ? same_view(g, node, x.levels) : add_node(g, moved), SNUG_F32);
+    if (x.zero) y = sub(g, y, reshape(g, x.zero, (Shape){0}));
+    return mul(g, y, reshape(g, x.scale, (Shape){0}));
 }
 
 void multiply_integers(Graph *g) {

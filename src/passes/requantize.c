@@ -61,7 +61,14 @@ static bool is_shifted_sum(const Node *x) {
     return x->dtype == SNUG_S32 && (is_op(x, OP_ADD) || is_op(x, OP_SUB)) && x->in[1]->constant;
 }
 
-/* Adds factor * x. False unless x is linear in integers and in sums, whose own rounding no graph specifies. */
+/* Whether it is a sum or an elementary function, whose rounding no graph specifies. */
+static bool is_approximate(const Node *x) {
+    for (Opcode op = OP_EXP; op <= OP_GELU; op++)
+        if (is_op(x, op)) return true;
+    return x->prim == PRIM_CONV || x->prim == PRIM_MATMUL || x->prim == PRIM_NORM;
+}
+
+/* Adds factor * x. False unless x is linear in integers and in approximate values. */
 static bool add_term(Graph *g, Linear *sum, Value x, Factor factor, int depth) {
     if (depth++ == DEEPEST) return false;
     if (x->constant) {
@@ -78,7 +85,7 @@ static bool add_term(Graph *g, Linear *sum, Value x, Factor factor, int depth) {
                add_term(g, sum, x->in[0], factor, depth);
     if (is_f32 && (is_op(x, OP_MAX) || is_op(x, OP_MIN))) return add_bounded(g, sum, x, factor, depth);
     if (is_f32 && is_op(x, OP_CAST) && !is_float(x->in[0]->dtype)) return add_term(g, sum, x->in[0], factor, depth);
-    if (is_float(x->dtype) && !(is_f32 && (x->prim == PRIM_CONV || x->prim == PRIM_MATMUL))) return false;
+    if (is_float(x->dtype) && !(is_f32 && is_approximate(x))) return false;
     add_to(g, &sum->terms, times(g, cast(g, x, SNUG_F32), factor));
     return true;
 }

@@ -27,12 +27,6 @@ INLINE vf32 load_quads(const uint8_t *a, int vector, bool lanewise) {
     return (vf32)((vu32){0} + quad);
 }
 
-/* Walks through a GEMM's upcoming memory, a little with each step of the depth. */
-typedef struct {
-    const char *at;
-    int64_t step;
-} Prefetcher;
-
 /* Adds the products of the tile's first `rows` rows. Any past the last repeat that one. */
 INLINE void add_products(Tile t, const ByteGemm *g, int64_t row, int rows, Manner manner, Prefetcher ahead) {
     const float *b = (const float *)g->b;
@@ -45,7 +39,7 @@ INLINE void add_products(Tile t, const ByteGemm *g, int64_t row, int rows, Manne
         do {
             vf32 w[PANEL_VECTORS];
             b += t.vectors * LANES;
-            if (!manner.lanewise) __builtin_prefetch(ahead.at += ahead.step, 0, 2);
+            if (!manner.lanewise) prefetch_next(&ahead);
             UNROLL for (int j = 0; j < t.vectors; j++) w[j] = load(b + j * LANES);
             UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < t.vectors; j++) t.sums[i][j] =
                 add_quads(t.sums[i][j], load_quads(a[i] + k, j, manner.lanewise), w[j], manner.natively);
@@ -54,12 +48,7 @@ INLINE void add_products(Tile t, const ByteGemm *g, int64_t row, int rows, Manne
 }
 
 INLINE void start_tile(Tile t, const ByteGemm *g, int64_t row) {
-    const float *terms = g->rescaling->terms;
-    UNROLL for (int j = 0; j < t.vectors; j++) {
-        vu32 first = (vu32)load((const float *)g->b + j * LANES);
-        if (terms) first -= (vu32)load_some(terms + g->column + j * LANES, lanes_in(t, j));
-        UNROLL for (int i = 0; i < t.rows; i++) t.sums[i][j] = (vf32)first;
-    }
+    EACH_SUM (t, i, j) t.sums[i][j] = load((const float *)g->b + j * LANES);
     if (g->addend != g->c && g->rescaling->gives_bytes)
         UNROLL for (int i = 0; i < t.rows; i++) __builtin_prefetch((const char *)g->addend + (row + i) * g->addend_row);
 }
@@ -115,9 +104,9 @@ INLINE void multiply(const ByteGemm *g, Manner manner) {
     int vectors = (int)(g->n + LANES - 1) / LANES, rows = tile_height(vectors, manner), m = (int)g->m;
     int tiles = (m + rows - 1) / rows;
     int64_t steps = g->taps * g->quads;
-    Prefetcher ahead = {(const char *)g->b};
+    Prefetcher ahead = {(uintptr_t)g->b};
     if (g->upcoming_bytes)
-        ahead = (Prefetcher){g->upcoming, min64(g->upcoming_bytes / (tiles * steps) + 1, CACHE_LINE)};
+        ahead = (Prefetcher){(uintptr_t)g->upcoming, min64(g->upcoming_bytes / (tiles * steps) + 1, CACHE_LINE)};
     for (int row = 0, tall = m - tiles * (rows - 1), filled; row < m; row += filled, tall--) {
         filled = tall > 0 ? rows : (int)min64(rows - 1, m - row);
         tiles_of[manner.natively][manner.lanewise][vectors](g, row, filled, ahead);

@@ -50,12 +50,18 @@ typedef struct {
     bool rounds;
 } RescaleStage;
 
-enum { MAX_STAGES = 4 };
-
-/* What is done to an s32 sum before it leaves its register. It becomes a float if there are any stages. */
 typedef struct {
-    const void *terms; /* an s32 to subtract for each channel, or NULL */
-    int n_stages;
+    const uint32_t *at;
+    int64_t row_stride;
+    bool varies; /* along a row */
+} Terms;
+
+enum { MAX_TERMS = 2, MAX_STAGES = 4 };
+
+/* What is done to an s32 sum before it leaves its register. Terms are subtracted, and then any stages run on it as a
+ * float. */
+typedef struct {
+    int n_terms, n_stages;
     bool gives_bytes; /* the last stage's levels */
     RescaleStage stages[MAX_STAGES];
 } Rescaling;
@@ -72,6 +78,7 @@ typedef struct {
     const Rescaling *rescaling;
     const void *addend; /* may be c */
     int64_t c_row, addend_row;
+    Terms terms[MAX_TERMS];
     int64_t column;       /* the channel that j counts from */
     const void *upcoming; /* memory to bring into L2 meanwhile */
     int64_t upcoming_bytes;

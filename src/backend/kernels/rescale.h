@@ -23,6 +23,10 @@ INLINE vf32 channels_at(Tile t, ChannelValues x, int64_t column, int vector) {
     return x.varies ? load_some(x.at + column + vector * LANES, lanes_in(t, vector)) : splat(*x.at);
 }
 
+#ifndef HAS_POSITIVE_CLAMP
+INLINE vf32 clamp_positive(vf32 x, vf32 lo, vf32 hi) { return at_most(at_least(x, lo), hi); }
+#endif
+
 INLINE void add_rows(Tile t, const char *addend, int64_t stride, int size, uint32_t flip, float weight) {
     UNROLL for (int i = 0; i < t.rows; i++) {
         if (i && i == t.filled) break;
@@ -46,16 +50,29 @@ INLINE void store_rows(Tile t, float *c, int64_t stride) {
     }
 }
 
-/* The sums are within the range of the levels, so only their low bytes count. */
 INLINE void store_levels(Tile t, char *c, int64_t stride, int zero) {
     UNROLL for (int i = 0; i < t.rows; i++) {
         if (i && i == t.filled) break;
         UNROLL for (int j = 0; j < t.vectors; j++)
-            store_narrow(c + j * LANES, 1, 1, lanes_in(t, j), (vu32)(t.sums[i][j] + ROUNDER) + zero);
+            store_narrow(c + j * LANES, 1, 1, lanes_in(t, j), (vu32)t.sums[i][j] + zero);
         ADVANCE(c, stride);
     }
 }
 
+INLINE void subtract_terms(Tile t, const Terms *terms, int64_t row) {
+    const uint32_t *at = terms->at + row * terms->row_stride;
+    UNROLL for (int i = 0; i < t.rows; i++) {
+        if (i && i == t.filled) break;
+        UNROLL for (int j = 0; j < t.vectors; j++) {
+            vu32 term =
+                terms->varies ? (vu32)load_some((const float *)at + j * LANES, lanes_in(t, j)) : (vu32){0} + *at;
+            t.sums[i][j] = (vf32)((vu32)t.sums[i][j] - term);
+        }
+        ADVANCE(at, terms->row_stride);
+    }
+}
+
+/* A stage that rounds leaves ROUNDER added. */
 INLINE void run_stage(Tile t, const ByteGemm *g, int64_t row, const RescaleStage *stage) {
     UNROLL for (int j = 0; j < t.vectors; j++) {
         vf32 scale = channels_at(t, stage->scale, g->column, j), offset = channels_at(t, stage->offset, g->column, j);
@@ -66,28 +83,35 @@ INLINE void run_stage(Tile t, const ByteGemm *g, int64_t row, const RescaleStage
     else if (stage->addend)
         add_rows(t, (const char *)g->addend + row * g->addend_row, g->addend_row, 1,
                  stage->addend == SNUG_S8 ? 0x80 : 0, stage->weight);
-    EACH_SUM(t, i, j) t.sums[i][j] = vclamp(t.sums[i][j], stage->lo, stage->hi);
+    if (stage->rounds) {
+        vf32 lo = splat(stage->lo + ROUNDER), hi = splat(stage->hi + ROUNDER);
+        EACH_SUM (t, i, j) t.sums[i][j] = clamp_positive(t.sums[i][j] + ROUNDER, lo, hi);
+    } else if (stage->lo > -INFINITY || stage->hi < INFINITY) {
+        EACH_SUM (t, i, j) t.sums[i][j] = vclamp(t.sums[i][j], stage->lo, stage->hi);
+    }
 }
 
-INLINE void round_sums(Tile t, const RescaleStage *stage) {
-    if (stage->rounds) EACH_SUM(t, i, j) t.sums[i][j] = (t.sums[i][j] + ROUNDER) - (ROUNDER - stage->zero);
+INLINE void end_stage(Tile t, const RescaleStage *stage) {
+    if (stage->rounds)
+        EACH_SUM (t, i, j) t.sums[i][j] -= ROUNDER - stage->zero;
 }
 
 INLINE void rescale_tile(Tile t, const ByteGemm *g, int64_t row) {
     const Rescaling *r = g->rescaling;
     const RescaleStage *stage = r->stages;
+    for (int i = 0; i < r->n_terms; i++) subtract_terms(t, &g->terms[i], row);
     if (r->n_stages) {
-        EACH_SUM(t, i, j) t.sums[i][j] = __builtin_convertvector((vi32)t.sums[i][j], vf32);
+        EACH_SUM (t, i, j) t.sums[i][j] = __builtin_convertvector((vi32)t.sums[i][j], vf32);
         run_stage(t, g, row, stage);
         while (stage + 1 < r->stages + r->n_stages) {
-            round_sums(t, stage);
+            end_stage(t, stage);
             run_stage(t, g, row, ++stage);
         }
         if (r->gives_bytes) {
             store_levels(t, (char *)g->c + row * g->c_row, g->c_row, (int)stage->zero);
             return;
         }
-        round_sums(t, stage);
+        end_stage(t, stage);
     }
     store_rows(t, (float *)g->c + row * g->c_row, g->c_row);
 }

@@ -119,7 +119,7 @@ static Cost cost(const Node *node, const Box *box) {
 static void multiply_block_of(const Job *job, const Box *block, int64_t upcoming_per_row, ByteGemm *gemm, Sink *sink) {
     const ByteSolver *s = state_of(job->node);
     open_block(&s->rows.product, job, block, sink);
-    Runs runs = first_run(block, sink->tensors, COUNT(sink->tensors));
+    Runs runs = first_run(block, sink->tensors, 2 + sink->rescaling.n_terms);
     gemm->m = runs.rows;
     gemm->upcoming_bytes = runs.rows * upcoming_per_row;
     do {

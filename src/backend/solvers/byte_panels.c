@@ -26,16 +26,6 @@ void set_column_terms(const ByteProduct *s, uint32_t *panel, int64_t quads, int6
     for (int64_t j = 0; j < pitch; j++) panel[j] = -panel[j];
 }
 
-Tensor lay_out_box(const Box *box, void *room, Dtype dtype, int64_t pitch, int64_t *strides) {
-    Tensor t = {room, -columns_of(box).lo, strides, dtype};
-    strides[box->rank - 1] = 1;
-    for (int axis = box->rank - 2; axis >= 0; pitch *= length(box->axis[axis--])) {
-        strides[axis] = pitch;
-        t.offset -= box->axis[axis].lo * pitch;
-    }
-    return t;
-}
-
 void take_sink(const ByteProduct *s, const Box *box, Workspace *workspace, Sink *sink) {
     int64_t rows = s->epilogue.rest.tail ? min64(s->sum_rows, rows_of(box)) : 0;
     sink->sums = TAKE(workspace, uint32_t, rows * s->geometry.panels.width);
@@ -47,6 +37,7 @@ void open_block(const ByteProduct *s, const Job *job, const Box *block, Sink *si
                            ? lay_out_box(block, sink->sums, SNUG_S32, length(columns_of(block)), sink->strides)
                            : *job->out;
     sink->tensors[1] = s->epilogue.addend < 0 ? sink->tensors[0] : job->in[s->epilogue.addend];
+    for (int i = 0; i < sink->rescaling.n_terms; i++) sink->tensors[2 + i] = job->in[s->epilogue.terms[i]];
 }
 
 void close_block(const ByteProduct *s, const Job *job, const Box *block, const Sink *sink) {

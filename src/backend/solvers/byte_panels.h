@@ -31,16 +31,13 @@ static inline int64_t panel_pitch(const Panels *p, int64_t column) {
 /* Sets the first row of a packed panel, which is zeros so far. */
 void set_column_terms(const ByteProduct *product, uint32_t *panel, int64_t quads, int64_t pitch);
 
-/* Lays a box out densely from `room` on, with rows `pitch` apart, and returns it indexed like the whole. */
-Tensor lay_out_box(const Box *box, void *room, Dtype dtype, int64_t pitch, int64_t *strides);
-
 /* Where the kernels leave a block of at most sum_rows rows and one panel: in the result, or in `sums` if the epilogue
  * has a tail. */
 typedef struct {
     Rescaling rescaling;
     uint32_t *sums;
     void *registers;
-    Tensor tensors[2]; /* where the block goes, and the addend or that again */
+    Tensor tensors[2 + MAX_TERMS]; /* where the block goes, the addend or that again, and any terms */
     int64_t strides[MAX_RANK];
 } Sink;
 
@@ -56,6 +53,11 @@ static inline void aim_gemm(const Sink *sink, const Shape *at, int axis, ByteGem
     gemm->c_row = c->strides[axis];
     gemm->addend = (char *)addend->data + offset_at(addend, at) * (is_int8(addend->dtype) ? 1 : 4);
     gemm->addend_row = addend->strides[axis];
+    for (int i = 0; i < sink->rescaling.n_terms; i++) {
+        const Tensor *t = &sink->tensors[2 + i];
+        gemm->terms[i] =
+            (Terms){(const uint32_t *)t->data + offset_at(t, at), t->strides[axis], t->strides[at->rank - 1]};
+    }
 }
 
 void close_block(const ByteProduct *product, const Job *job, const Box *block, const Sink *sink);

@@ -2,11 +2,26 @@
 #include "backend/elementwise.h"
 #include "backend/walk.h"
 
+enum { BLOCK_ELEMENTS = 4096 };
+
+static int64_t rows_per_block(const Node *node) { return max64(BLOCK_ELEMENTS / last_extent(node), 1); }
+
+typedef struct {
+    void *registers;
+    float *rows; /* on their way to a narrow result */
+} Scratch;
+
+static Scratch scratch_for(const Node *node, Workspace *workspace) {
+    Scratch scratch = {take_registers(state_of(node), workspace)};
+    if (dtypes[node->dtype].bits < 32) scratch.rows = TAKE(workspace, float, rows_per_block(node) * last_extent(node));
+    return scratch;
+}
+
 static Cost cost(const Node *node, const Box *box) {
     enum { PER_ROW = 80, PER_VECTOR = 4, PER_EXPONENTIAL = 6 };
     const Epilogue *epilogue = state_of(node);
     Workspace workspace = {0};
-    take_registers(epilogue, &workspace);
+    scratch_for(node, &workspace);
     int64_t vectors = ceil_div(last_extent(node), epilogue->kernels->lanes);
     int64_t per_row = PER_ROW + vectors * (PER_VECTOR + (node->norm.kind <= NORM_LOG_SOFTMAX ? PER_EXPONENTIAL : 0));
     return (Cost){CYCLE * (double)(rows_of(box) * per_row) + tail_seconds(epilogue, box), workspace.bytes};
@@ -21,19 +36,25 @@ static void normalise(const Kernels *kernels, const Node *node, const float *x, 
 }
 
 static bool run(const Job *job) {
-    enum { BLOCK_ELEMENTS = 4096 };
     const Epilogue *epilogue = state_of(job->node);
-    Blocks blocks = first_block(job->box, BLOCK_ELEMENTS / last_extent(job->node));
+    Scratch scratch = scratch_for(job->node, &(Workspace){job->scratch});
+    Blocks blocks = first_block(job->box, rows_per_block(job->node));
     do {
-        Runs runs = first_run(&blocks.block, (Tensor[]){*job->in, *job->out}, 2);
+        int64_t strides[MAX_RANK];
+        Tensor out = scratch.rows ? lay_out_box(&blocks.block, scratch.rows, SNUG_F32, last_extent(job->node), strides)
+                                  : *job->out;
+        Runs runs = first_run(&blocks.block, (Tensor[]){*job->in, out}, 2);
         do {
             const float *x = floats_at(job->in, offset_at(job->in, &runs.at));
-            float *y = floats_at(job->out, offset_at(job->out, &runs.at));
+            float *y = floats_at(&out, offset_at(&out, &runs.at));
             for (int64_t row = 0; row < runs.rows; row++)
                 normalise(epilogue->kernels, job->node, x + row * job->in->strides[runs.axis],
-                          y + row * job->out->strides[runs.axis]);
+                          y + row * out.strides[runs.axis]);
         } while (next_run(&runs));
-        run_tail(epilogue, job, &blocks.block, job->scratch);
+        if (scratch.rows)
+            run_tail_from(epilogue, job, &out, &blocks.block, scratch.registers);
+        else
+            run_tail(epilogue, job, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
     return true;
 }

@@ -28,6 +28,12 @@ INLINE vf32 vmax(vf32 a, vf32 b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_ma
 #define HAS_FRACTION
 INLINE vf32 fraction_of(vf32 x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
 
+/* To positive bounds, which compare like their bits. More of a core's units take integers than floats. */
+#define HAS_POSITIVE_CLAMP
+INLINE vf32 clamp_positive(vf32 x, vf32 lo, vf32 hi) {
+    return (vf32)_mm512_min_epi32(_mm512_max_epi32((__m512i)x, (__m512i)lo), (__m512i)hi);
+}
+
 /* On integers. The instruction for bytes is not in every processor, so it is kept from the compiler. */
 INLINE vf32 multiply_pairs(vf32 a, vf32 b) { return (vf32)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
