@@ -1,6 +1,7 @@
 #include "backend/cpu.h"
 
 #include <omp.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <unistd.h>
@@ -28,11 +29,16 @@ static const Kernels *best_kernels(Pool *pool, const char *cap) {
     return &kernels_baseline;
 }
 
-/* Threads beyond the affinity mask, which may have shrunk since OpenMP started, or beyond a container's quota would
- * spin its time away. */
+/* The mask may have shrunk since OpenMP started. If OpenMP binds its threads, this one's mask says nothing. */
+static int allowed_cpus(void) {
+    cpu_set_t mask;
+    return omp_get_proc_bind() || sched_getaffinity(0, sizeof mask, &mask) ? omp_get_num_procs() : CPU_COUNT(&mask);
+}
+
+/* Threads beyond the affinity mask or a container's quota would spin its time away. */
 static int usable_threads(Pool *pool) {
-    int64_t allowed = min64(omp_get_max_threads(), omp_get_thread_limit());
-    return (int)min64(min64(allowed, omp_get_num_procs()), cgroup_cpus(pool, ""));
+    int64_t asked = min64(omp_get_max_threads(), omp_get_thread_limit());
+    return (int)min64(min64(asked, allowed_cpus()), cgroup_cpus(pool, ""));
 }
 
 const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
