@@ -180,8 +180,11 @@ def test_defaults_in_every_opset(snug, run, onnx_file, rng):
     options, compared, wrong = onnxruntime.SessionOptions(), 0, []
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     for kind, opset, n_inputs, n_outputs in plain_versions():
-        inputs = {f"x{i}": rng.uniform(-1, 2, (3, 3, 3)).astype("f") for i in range(n_inputs)}
-        ports, results = ", ".join(f"float[3, 3, 3] {x}" for x in inputs), ", ".join(f"y{i}" for i in range(n_outputs))
+        inputs = {f"x{i}": rng.uniform(-1, 2, (3, 3, 3, 3)).astype("f") for i in range(n_inputs)}
+        ports, results = (
+            ", ".join(f"float[3, 3, 3, 3] {x}" for x in inputs),
+            ", ".join(f"y{i}" for i in range(n_outputs)),
+        )
         text = f'<ir_version: 8, opset_import: ["" : {opset}]> g ({ports}) => ({results})'
         path = onnx_file(onnx.parser.parse_model(f"{text} {{ {results} = {kind}({', '.join(inputs)}) }}"))
         try:
