@@ -27,14 +27,18 @@ const int KERNEL(tile_rows)[PANEL_VECTORS + 1] = {
 #endif
 };
 
+INLINE void start_sums(vf32 *sums, const float *bias, int rows, int vectors, int last) {
+    UNROLL for (int j = 0; j < vectors; j++) {
+        vf32 x = bias ? load_some(bias + j * LANES, j == vectors - 1 ? last : LANES) : splat(0);
+        UNROLL for (int i = 0; i < rows; i++) sums[i * vectors + j] = x;
+    }
+}
+
 INLINE void multiply(const Gemm *g, int64_t row, int rows, int vectors, Prefetcher *prefetcher) {
     vf32 sums[MAX_ROWS * PANEL_VECTORS];
     const Finish *f = &g->finish;
     int last = (int)g->n - (vectors - 1) * LANES;
-    UNROLL for (int j = 0; j < vectors; j++) {
-        vf32 bias = f->bias ? load_some(f->bias + j * LANES, j == vectors - 1 ? last : LANES) : splat(0);
-        UNROLL for (int i = 0; i < rows; i++) sums[i * vectors + j] = bias;
-    }
+    start_sums(sums, f->bias, rows, vectors, last);
     const float *addend = moved(f->addend, row * f->addend_stride);
     float *c = g->c + row * g->c_row;
     prefetch_tile(c, g->c_row, rows, vectors, true);
@@ -82,13 +86,50 @@ typedef void Tiles(const Gemm *g, int64_t row, int64_t tiles, Prefetcher *prefet
 EACH_TILE(DEFINE_TILES)
 static Tiles *const tiles_of[PANEL_VECTORS + 1][MAX_ROWS + 1] = {EACH_TILE(LIST_TILES)};
 
+/* With few columns and few terms, setting up a tile would take about as long as its products. So this takes the terms
+ * from one list, in the same order. It does only whole tiles, and returns their rows. */
+enum { SHALLOW = 32 };
+
+INLINE int64_t multiply_shallow(const Gemm g, int vectors, int last) {
+    const int rows = TILE_ROWS(vectors);
+    int64_t offsets[SHALLOW], terms = 0, row = 0;
+    for (int64_t tap = 0; tap < g.taps; tap++)
+        for (int64_t k = 0; k < g.depth; k++) offsets[terms++] = tap * g.a_tap + k * g.a_step;
+    Prefetcher ahead = start_prefetching(&g, g.m / rows * terms);
+    for (; row + rows <= g.m; row += rows) {
+        vf32 sums[MAX_ROWS * PANEL_VECTORS];
+        start_sums(sums, g.finish.bias, rows, vectors, last);
+        const float *a[MAX_ROWS], *next = g.a + row * g.a_row, *b = g.b;
+        UNROLL for (int i = 0; i < rows; i++) {
+            a[i] = next;
+            ADVANCE(next, g.a_row);
+        }
+        for (const int64_t *at = offsets; at < offsets + terms; at++, b += g.b_step) {
+            if (vectors > 1) prefetch_next(&ahead);
+            UNROLL for (int i = 0; i < rows * vectors; i++) sums[i] =
+                multiply_add(splat(a[i / vectors][*at]), load(b + i % vectors * LANES), sums[i]);
+        }
+        finish_tile(sums, rows, rows, vectors, last, &g.finish, NULL,
+                    moved(g.finish.addend, row * g.finish.addend_stride), g.c + row * g.c_row, g.c_row);
+    }
+    return row;
+}
+
+static __attribute__((noinline)) int64_t shallow_rows(const Gemm *g) {
+    if (g->n == LANES) return multiply_shallow(*g, 1, LANES);
+    return g->n < LANES ? multiply_shallow(*g, 1, (int)g->n) : multiply_shallow(*g, 2, (int)g->n - LANES);
+}
+
 /* The rows are dealt out evenly, since a tile of one or two would wait for its own sums. */
 static void multiply_rows(const Gemm *gemm) {
     int vectors = (int)ceil_div(gemm->n, LANES);
-    int64_t tiles = ceil_div(gemm->m, KERNEL(tile_rows)[vectors]), rows = gemm->m / tiles, taller = gemm->m % tiles;
+    bool is_shallow = vectors <= 2 && !gemm->rows && gemm->taps * gemm->depth <= SHALLOW && gemm->m >= SHALLOW;
+    int64_t done = is_shallow ? shallow_rows(gemm) : 0, left = gemm->m - done;
+    if (!left) return;
+    int64_t tiles = ceil_div(left, KERNEL(tile_rows)[vectors]), rows = left / tiles, taller = left % tiles;
     Prefetcher prefetcher = start_prefetching(gemm, tiles * gemm->taps * gemm->depth);
-    if (taller) tiles_of[vectors][rows + 1](gemm, 0, taller, &prefetcher);
-    tiles_of[vectors][rows](gemm, taller * (rows + 1), tiles - taller, &prefetcher);
+    if (taller) tiles_of[vectors][rows + 1](gemm, done, taller, &prefetcher);
+    tiles_of[vectors][rows](gemm, done + taller * (rows + 1), tiles - taller, &prefetcher);
 }
 
 /* Rounding errors pile up along a chain of additions, so a long one is summed in parts. */
