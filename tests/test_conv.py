@@ -83,6 +83,12 @@ def test_channels_first_needs_no_transposes_with_one_tap(snug, isa, threads):
     assert [s["workspace_bytes"] <= threads * 100_000 for r in results for s in r["solvers"]] == [True] * 8
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_taps_that_tile_the_line_and_shallow_products(snug, layout):
+    problems = ["mb2ic5oc9ih8kh2sh2", "mb1ic16oc7ih5iw120kh3kw3sh1sw3", "mb1ic2oc20ih37kh1", "mb1ic1oc16ih50kh3ph1"]
+    assert len(solve(snug, *problems, "-F", 0, "-b", 1, "-I", layout, "-O", layout, "--variable-weights")) == 12
+
+
 def test_channels_first_is_transposed_in_bands(snug):
     results = solve(snug, "mb1ic16oc16ih500kh3ph1", "-F", 0, "-V", 0, "--chosen", "--threads", 2)
     assert max(s["workspace_bytes"] for r in results for s in r["solvers"]) < 16 * 500 * 500 * 4 / 5

@@ -48,6 +48,25 @@ static Value skip_padding(Graph *g, const Node *conv) {
     return y;
 }
 
+/* Where the taps along a line of a data gradient neither overlap nor leave gaps, the pixels that they reach are one
+ * pixel of as many times the channels. That fills more of the vectors, if the channels are few. */
+static Value join_pixels(Graph *g, const Node *dx) {
+    enum { FEW = 16 };
+    int across = dx->shape.rank - 2;
+    Conv conv = dx->conv;
+    Taps taps = conv.taps[across - 1];
+    Value dy = dx->in[0], w = dx->in[1];
+    if (conv.groups > 1 || last_extent(dx) > FEW || taps.size == 1 || taps.size != taps.stride || taps.dilation > 1 ||
+        taps.pad || dx->shape.dim[across] != dy->shape.dim[across] * taps.size)
+        return KEEP;
+    Shape filter = w->shape, extents = dx->shape;
+    filter.dim[across - 1] = 1;
+    filter.dim[across] *= taps.size;
+    extents.dim[across] /= taps.size;
+    conv.taps[across - 1] = (Taps){1, 1, 1, 0};
+    return reshape(g, convolve(g, &conv, dy, reshape(g, w, filter), extents.dim + 1), dx->shape);
+}
+
 /* With one tap, exchanging the operands transposes the gradient. */
 static Value exchange_operands(Graph *g, const Node *dw) {
     int last = dw->shape.rank - 1;
@@ -83,7 +102,8 @@ static bool suits_rows(int64_t channels, int64_t others) {
 }
 
 Value simplify_conv(Graph *g, const Node *conv) {
-    if (!is_weight_gradient(conv)) return conv->conv.direction == CONV_FORWARD ? skip_padding(g, conv) : KEEP;
+    if (!is_weight_gradient(conv))
+        return conv->conv.direction == CONV_FORWARD ? skip_padding(g, conv) : join_pixels(g, conv);
     Node dw = *conv;
     dw.in = (Value[]){before_widening(g, conv->in[0]), before_widening(g, conv->in[1])};
     Value exchanged = suits_rows(last_extent(dw.in[1]), last_extent(dw.in[0])) ? exchange_operands(g, &dw) : KEEP;
