@@ -2,7 +2,7 @@
  * any layout and with its padding; there a whole row of the filter reads consecutive floats. */
 #include "backend/solvers/geometry.h"
 
-enum { MAX_CHANNELS = 8, STRIP_PIXELS = 512 };
+enum { MAX_CHANNELS = 8, STRIP_PIXELS = 512, BLOCK_FLOATS = 32 << 10 };
 
 typedef struct {
     Epilogue epilogue;
@@ -16,7 +16,8 @@ static Span read_span(Taps taps, Span outputs) {
 
 /* A block has whole lines, or part of one, and lies in one image. */
 static Blocks first_strip(const Box *box) {
-    return first_block(box, min64(STRIP_PIXELS, length(box->axis[HEIGHT]) * length(box->axis[WIDTH])));
+    int64_t pixels = max64(STRIP_PIXELS, BLOCK_FLOATS / max64(length(columns_of(box)), 16));
+    return first_block(box, min64(pixels, length(box->axis[HEIGHT]) * length(box->axis[WIDTH])));
 }
 
 typedef struct {
@@ -43,24 +44,30 @@ static Cost cost(const Node *node, const Box *box) {
                   workspace.bytes};
 }
 
-static void copy_strip(const FirstLayer *s, const Tensor *x, const Box *block, Span down, Span across, float *strip) {
-    const Shape *input = &s->geometry.input;
+/* `from` is the first of the pixels that are `inside` the input. */
+static void copy_row(const FirstLayer *s, const Tensor *x, float *from, Span inside, Span across, float *row) {
+    int64_t channels = s->geometry.input.dim[CHANNEL];
+    float *to = row + (inside.lo - across.lo) * channels, *end = to + length(inside) * channels;
+    memset(row, 0, (to - row) * sizeof *row);
+    if (x->strides[WIDTH] == channels && (channels == 1 || x->strides[CHANNEL] == 1))
+        memcpy(to, from, (end - to) * sizeof *to);
+    else
+        s->rows.kernels->copy(&(Matrix){to, channels, 1}, &(Matrix){from, x->strides[WIDTH], x->strides[CHANNEL]},
+                              length(inside), channels);
+    memset(end, 0, (across.hi - inside.hi) * channels * sizeof *end);
+}
+
+static void copy_strip(const FirstLayer *s, const Tensor *x, const Box *block, Span down, Span across, float *row) {
+    const int64_t *input = s->geometry.input.dim;
     Taps deep = s->geometry.classes->taps[DEPTH];
-    int64_t channels = input->dim[CHANNEL], pitch = length(across) * channels;
-    int64_t lo = max64(across.lo, 0), count = min64(across.hi, input->dim[WIDTH]) - lo;
-    bool is_dense_line = x->strides[WIDTH] == channels && (channels == 1 || x->strides[CHANNEL] == 1);
-    memset(strip, 0, length(down) * deep.size * pitch * sizeof *strip);
-    for (int64_t tap = 0; tap < deep.size && count > 0; tap++) {
-        int64_t d = tap_position(deep, block->axis[DEPTH].lo, tap);
-        if (!is_inside(d, input->dim[DEPTH])) continue;
-        for (int64_t h = max64(down.lo, 0); h < min64(down.hi, input->dim[HEIGHT]); h++) {
-            float *to = strip + ((h - down.lo) * deep.size + tap) * pitch + (lo - across.lo) * channels,
-                  *from = pixel_at(x, block->axis[BATCH].lo, d, h, lo);
-            if (is_dense_line)
-                memcpy(to, from, count * channels * sizeof *to);
+    Span inside = {max64(across.lo, 0), min64(across.hi, input[WIDTH])};
+    for (int64_t h = down.lo, pitch = length(across) * input[CHANNEL]; h < down.hi; h++) {
+        for (int64_t tap = 0; tap < deep.size; tap++, row += pitch) {
+            int64_t d = tap_position(deep, block->axis[DEPTH].lo, tap);
+            if (length(inside) > 0 && is_inside(d, input[DEPTH]) && is_inside(h, input[HEIGHT]))
+                copy_row(s, x, pixel_at(x, block->axis[BATCH].lo, d, h, inside.lo), inside, across, row);
             else
-                s->rows.kernels->copy(&(Matrix){to, channels, 1},
-                                      &(Matrix){from, x->strides[WIDTH], x->strides[CHANNEL]}, count, channels);
+                memset(row, 0, pitch * sizeof *row);
         }
     }
 }
@@ -71,6 +78,7 @@ static bool run(const Job *given) {
     const Job *job = &lifted.job;
     const FirstLayer *s = state_of(job->node);
     const Taps *taps = s->geometry.classes->taps;
+    Windows on_input = class_windows(&s->geometry, s->geometry.classes);
     Blocks blocks = first_strip(job->box);
     const Box *block = &blocks.block;
     Scratch scratch = scratch_for(s, block, &(Workspace){job->scratch});
@@ -82,7 +90,8 @@ static bool run(const Job *given) {
             [HEIGHT] = taps[HEIGHT].stride * taps[DEPTH].size * pitch, taps[WIDTH].stride * channels, 1};
         Tensor windows = {scratch.strip,
                           -block->axis[HEIGHT].lo * strides[HEIGHT] - block->axis[WIDTH].lo * strides[WIDTH], strides};
-        LeftOperand left = {&windows, .tap_stride = taps[HEIGHT].dilation * pitch, .taps = s->rows.taps};
+        Lookahead lookahead = fetch_next_input(&on_input, job->in, blocks, length(block->axis[HEIGHT]));
+        LeftOperand left = {&windows, .tap_stride = taps[HEIGHT].dilation * pitch, .taps = s->rows.taps, &lookahead};
         multiply_block(job, block, &s->rows, &s->epilogue, &left, NULL);
         run_tail(&s->epilogue, job, block, scratch.registers);
     } while (next_block(&blocks));
@@ -103,6 +112,8 @@ static void order_rows(Pool *pool, Panels *panels, const Taps *taps) {
 static const char *propose(const Problem *problem, Proposal *proposal) {
     enum { MAX_SPREAD = 32 };
     if (last_extent(problem->node->in[0]) > MAX_CHANNELS) return "has more than 8 input channels";
+    if (is_pointwise(problem->node, problem->node->conv.taps) && has_dense_rows(problem->node->in[0]))
+        return "is a matrix product as it lies";
     FirstLayer *s = NEW(problem->pool, FirstLayer, 1);
     const char *why_not = find_geometry(problem, &s->geometry);
     if (why_not) return why_not;

@@ -127,6 +127,16 @@ bool fill_classes(const Geometry *g, const Job *job, void (*fill)(const Job *job
     return true;
 }
 
+bool fill_classes_in_bands(const Geometry *g, const Job *job, void (*fill)(const Job *job, const PixelClass *class)) {
+    enum { BAND_FLOATS = 32 << 10, FEWEST_PIXELS = 1024 };
+    Blocks bands = first_block(job->box, max64(BAND_FLOATS / length(columns_of(job->box)), FEWEST_PIXELS));
+    Job band = *job;
+    band.box = g->is_strided_backward ? &bands.block : job->box;
+    do fill_classes(g, &band, fill);
+    while (g->is_strided_backward && next_block(&bands));
+    return true;
+}
+
 Windows windows_of(const Problem *problem) {
     Shape input = lifted_shape(&problem->node->in[0]->shape);
     Windows windows = {problem->cpu->kernels, .input = whole_box(&input)};
@@ -189,4 +199,11 @@ Box read_box(const Windows *windows, const Box *pixels, Span channels) {
         box.axis[axis] = (Span){lo, clamp64(box.axis[axis].hi, lo, extent)};
     }
     return box;
+}
+
+Lookahead fetch_next_input(const Windows *windows, const Tensor *x, Blocks blocks, int64_t calls) {
+    bool skips_rows = windows->taps[HEIGHT].stride > windows->taps[HEIGHT].size;
+    if (skips_rows || !next_block(&blocks)) return (Lookahead){0};
+    Box input = read_box(windows, &blocks.block, windows->input.axis[CHANNEL]);
+    return plan_lookahead(x, &input, x, &(Box){IMAGE_RANK}, calls + 1);
 }

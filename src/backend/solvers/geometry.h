@@ -39,6 +39,11 @@ Box class_box(const Geometry *geometry, const PixelClass *class, Box box);
 /* Calls `fill` for each class that has pixels in the job's box, with a lifted job that counts only those pixels. */
 bool fill_classes(const Geometry *geometry, const Job *job, void (*fill)(const Job *job, const PixelClass *class));
 
+/* The same for a solver that takes any box. The classes' pixels alternate in memory, so they take turns on each band.
+ */
+bool fill_classes_in_bands(const Geometry *geometry, const Job *job,
+                           void (*fill)(const Job *job, const PixelClass *class));
+
 /* How the taps of result pixels lie on an input. */
 typedef struct {
     const Kernels *kernels;
@@ -60,6 +65,9 @@ static inline int64_t tap_position(Taps taps, int64_t output, int64_t tap) {
 /* What some pixels read of the input's given channels, with the padding and without. The second may be empty. */
 Box padded_box(const Windows *windows, const Box *pixels, Span channels);
 Box read_box(const Windows *windows, const Box *pixels, Span channels);
+
+/* For `calls` GEMMs on one block of result pixels to fetch what the next block reads. */
+Lookahead fetch_next_input(const Windows *windows, const Tensor *x, Blocks blocks, int64_t calls);
 
 /* A pitch of an odd number of cache lines keeps rows from competing for the same sets.  */
 static inline int64_t odd_pitch(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }

@@ -7,6 +7,7 @@ typedef struct {
     Epilogue epilogue;
     Geometry geometry;
     int64_t block_rows;
+    bool is_matrix;  /* the input is, so it needs no pointers */
     bool sums_apart; /* a panel of a block is summed in scratch, and then moved to the result */
 } ImplicitGemm;
 
@@ -19,7 +20,7 @@ typedef struct {
 static Scratch scratch_for(const ImplicitGemm *s, const Box *box, Workspace *workspace) {
     const Panels *p = &s->geometry.panels;
     int64_t count = min64(s->block_rows, rows_of(box));
-    const float **rows = TAKE(workspace, const float *, (p->taps * count));
+    const float **rows = TAKE(workspace, const float *, s->is_matrix ? 0 : p->taps *count);
     float *sums = TAKE(workspace, float, s->sums_apart ? count * p->width : 0);
     return (Scratch){rows, sums, take_registers(&s->epilogue, workspace)};
 }
@@ -30,7 +31,7 @@ static Cost cost(const Node *node, const Box *box) {
     scratch_for(s, box, &workspace);
     double taps = (double)s->geometry.panels.taps / (double)s->geometry.n_classes;
     int64_t panels = 1 + length(columns_of(box)) / panel_grain(&s->geometry.panels);
-    double pointers = taps * (double)rows_of(box) * (double)panels;
+    double pointers = s->is_matrix ? 0 : taps * (double)rows_of(box) * (double)panels;
     return (Cost){multiply_seconds(node, box, &s->geometry.panels, taps) + CYCLE * pointers +
                       tail_seconds(&s->epilogue, box),
                   workspace.bytes};
@@ -52,6 +53,16 @@ static void fill_apart(const Job *job, const Box *block, const LeftOperand *left
     }
 }
 
+/* Small weights stay in cache, so the time is better spent fetching the next block's input. */
+static Lookahead plan_fetching(const Job *job, const Windows *windows, Blocks blocks) {
+    enum { SMALL_WEIGHTS = 64 << 10, LARGE_INPUT = 4 << 20, PART = 256 };
+    const Panels *p = &((const ImplicitGemm *)state_of(job->node))->geometry.panels;
+    int64_t panels = ceil_div(length(columns_of(job->box)), p->width);
+    if (p->size * panels > SMALL_WEIGHTS || node_bytes(job->node->in[0]) < LARGE_INPUT || p->groups > 1)
+        return (Lookahead){0};
+    return fetch_next_input(windows, job->in, blocks, panels * ceil_div(p->taps * p->depth, PART));
+}
+
 static void fill_class(const Job *job, const PixelClass *class) {
     const ImplicitGemm *s = state_of(job->node);
     if (!class->n_taps && !job->node->expr.count) {
@@ -62,8 +73,14 @@ static void fill_class(const Job *job, const PixelClass *class) {
     Windows windows = class_windows(&s->geometry, class);
     Blocks blocks = first_block(job->box, s->block_rows);
     do {
-        point_block(&windows, job->in, s->geometry.zeros, &blocks.block, scratch.rows);
-        LeftOperand left = {NULL, scratch.rows, rows_of(&blocks.block), class->first_tap, class->n_taps};
+        Lookahead lookahead = plan_fetching(job, &windows, blocks);
+        LeftOperand left = {s->is_matrix ? job->in : NULL,
+                            scratch.rows,
+                            rows_of(&blocks.block),
+                            class->first_tap,
+                            class->n_taps,
+                            &lookahead};
+        if (!s->is_matrix) point_block(&windows, job->in, s->geometry.zeros, &blocks.block, scratch.rows);
         if (s->sums_apart) {
             fill_apart(job, &blocks.block, &left, &scratch);
             continue;
@@ -75,7 +92,7 @@ static void fill_class(const Job *job, const PixelClass *class) {
 
 static bool run(const Job *job) {
     const ImplicitGemm *s = state_of(job->node);
-    return fill_classes(&s->geometry, job, fill_class);
+    return fill_classes_in_bands(&s->geometry, job, fill_class);
 }
 
 /* The lines of a strided class do not follow each other evenly, so each would be a GEMM of its own. */
@@ -100,6 +117,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     set_offer(proposal, row_grain(problem->node, panels->groups > 1 ? panel_grain(panels) : panels->kernels->lanes),
               cost, run, s);
     proposal->dense_inputs = 1;
+    s->is_matrix = is_pointwise(problem->node, problem->node->conv.taps);
     s->sums_apart = has_short_lines(problem->node, &s->geometry);
     why_not = plan_epilogue(problem, !s->sums_apart, &s->epilogue);
     proposal->offer.overwrites = overwritable_addend(&s->epilogue);

@@ -115,6 +115,7 @@ static void multiply_runs(const Job *job, Runs *runs, const Panels *p, const Epi
             gemm->finish = (Finish){NULL, gemm->c, gemm->c_row};
         gemm->finish.lo = part->is_last ? epilogue->lo : -INFINITY;
         gemm->finish.hi = part->is_last ? epilogue->hi : INFINITY;
+        if (left->lookahead) take_portion(left->lookahead, gemm);
         p->sparse_depth ? p->kernels->sparse_gemm(gemm, part->keeps_zeros) : p->kernels->gemm(gemm);
         if (gemm->upcoming) gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
         row += runs->rows;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/elementwise.h"
-#include "backend/walk.h"
+#include "backend/solvers/lookahead.h"
 
 /* Each group's columns are cut into panels of [tap][depth][width] floats, padded with zeros. */
 typedef struct {
@@ -41,6 +41,7 @@ typedef struct {
     const float *const *rows; /* [tap][row of the block], each at depth 0 of group 0 */
     int64_t tap_stride;       /* in either */
     int64_t first_tap, taps;
+    Lookahead *lookahead; /* what to prefetch in place of weights, or NULL */
 } LeftOperand;
 
 /* The rows in a block that keeps its operands in cache. */

@@ -104,16 +104,9 @@ static void fill_class(const Job *job, const PixelClass *class) {
     } while (next_block(&blocks));
 }
 
-/* The classes' pixels alternate in memory, so they take turns on bands that stay in cache. */
 static bool run(const Job *job) {
-    enum { BAND_FLOATS = 32 << 10 };
     const SmallGroup *s = state_of(job->node);
-    Blocks bands = first_block(job->box, max64(BAND_FLOATS / length(columns_of(job->box)), 8 * BLOCK_PIXELS));
-    Job band = *job;
-    band.box = &bands.block;
-    do fill_classes(&s->geometry, &band, fill_class);
-    while (next_block(&bands));
-    return true;
+    return fill_classes_in_bands(&s->geometry, job, fill_class);
 }
 
 /* ---- Backward weights: what has to be staged is taken a few vectors of channels at a time ---- */
