@@ -182,7 +182,10 @@ typedef struct {
 } snug_options;
 
 /* Compiles `graph` for the shapes it declares. The program keeps no pointer into `graph`. NULL `options` means the
- * defaults. On failure *program is NULL. */
+ * defaults. On failure *program is NULL.
+ *
+ * Packed weights that a living program of this graph has, from the same allocator, are shared and not made again. So
+ * compiling for another shape is cheap. A program with constant inputs shares nothing. */
 SNUG_API snug_status snug_compile(const snug_graph *graph, const snug_options *options, snug_program **program,
                                   snug_error *error);
 
@@ -209,6 +212,7 @@ SNUG_API size_t snug_tensor_bytes(const snug_tensor *tensor);
 
 SNUG_API size_t snug_arena_bytes(const snug_program *program);      /* every temporary byte of one run */
 SNUG_API size_t snug_persistent_bytes(const snug_program *program); /* packed weights and other constants */
+SNUG_API size_t snug_shared_bytes(const snug_program *program);     /* of those, what earlier programs had already */
 
 /* A caller who no longer needs `input` may pass its buffer as `output` too. */
 typedef struct {

@@ -15,6 +15,7 @@ c_tests = [
   'solvers',
   'schedule',
   'shadow',
+  'sharing',
   'verify',
 ]
 

@@ -99,7 +99,7 @@ static void run_solver(const Case *c, Result *result) {
     options.solver = result->solver;
     options.caller_arena = true;
     snug_program *program = compile_in_pool(pool, c->source, options);
-    if (program->has_constant_inputs) bind_constants(pool, program, c->inputs, NULL);
+    if (program->has_constant_inputs) bind_constants(pool, program, c->inputs);
     result->workspace = (int64_t)snug_arena_bytes(program);
     result->packed = (int64_t)snug_persistent_bytes(program);
     void *arena = allocate_block(pool, &options.allocator, result->workspace);

@@ -100,6 +100,7 @@ class Compiled:
         ]
         self.arena_bytes: int = library.snug_arena_bytes(handle)
         self.persistent_bytes: int = library.snug_persistent_bytes(handle)
+        self.shared_bytes: int = library.snug_shared_bytes(handle)
         self._own_arena = threading.Lock()
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:

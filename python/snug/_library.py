@@ -96,7 +96,7 @@ Message = c_char * 1024
 
 # Handles are passed as c_void_p and sizes as c_size_t, so only results need declaring.
 library = ctypes.CDLL(os.environ.get("SNUG_LIBRARY") or str(files(__package__) / "libsnug.so"))
-for name in ("input_count", "output_count", "arena_bytes", "persistent_bytes"):
+for name in ("input_count", "output_count", "arena_bytes", "persistent_bytes", "shared_bytes"):
     getattr(library, f"snug_{name}").restype = c_size_t
 library.snug_input.restype = library.snug_output.restype = POINTER(Tensor)
 library.snug_graph_needs_value.restype = c_bool

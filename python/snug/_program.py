@@ -16,6 +16,12 @@ Size = int | str
 PLAN_BYTES = 1 << 20
 
 
+def _bytes_held(programs: list[Compiled]) -> int:
+    """What they all share outlives the program that made it."""
+    own = sum(c.arena_bytes + c.persistent_bytes - c.shared_bytes + PLAN_BYTES for c in programs)
+    return own + min(c.shared_bytes for c in programs)
+
+
 class Program:
     """A compiled model, which threads may share. `snug.compile` makes one."""
 
@@ -51,10 +57,8 @@ class Program:
 
     def _compile(self, shapes: Shapes, values: Mapping[str, Array]) -> Compiled:
         compiled = Compiled(self._graph, self._options, shapes, values)
-        held = sum(c.arena_bytes + c.persistent_bytes + PLAN_BYTES for c in [compiled, *self._cache.values()])
-        while held > self._cache_bytes and self._cache:
-            oldest = self._cache.pop(next(iter(self._cache)))
-            held -= oldest.arena_bytes + oldest.persistent_bytes + PLAN_BYTES
+        while self._cache and _bytes_held([compiled, *self._cache.values()]) > self._cache_bytes:
+            del self._cache[next(iter(self._cache))]
         return compiled
 
     def _current(self) -> Compiled:

@@ -19,13 +19,27 @@ static void keep_literals(const Graph *g) {
         if (node->prim == PRIM_CONSTANT) node->data = pool_copy(g->pool, node->data, node_bytes(node), 1);
 }
 
+void set_persistent(snug_program *program, char *block) {
+    program->persistent = block;
+    for (int i = 0; i < program->plan->n_buffers; i++) {
+        const Buffer *buffer = &program->plan->buffers[i];
+        if (buffer->class == BUFFER_PERSISTENT && buffer->size) program->addresses[i] = block + buffer->offset;
+    }
+}
+
+/* A program that can be bound again shares nothing, so that binding it changes no other. */
 static void fill_persistent(Pool *pool, snug_program *program, const Model *model) {
+    program->addresses = NEW(pool, char *, program->plan->n_buffers);
     if (model && model->saved && adopt_saved(program, model)) return;
-    program->persistent = allocate_block(pool, &program->options.allocator, program->plan->persistent_bytes);
+    if (model && !program->has_constant_inputs) {
+        share_constants(program, model);
+        return;
+    }
+    set_persistent(program, allocate_block(pool, &program->options.allocator, program->plan->persistent_bytes));
     if (program->has_constant_inputs)
         keep_literals(program->plan->graph);
     else
-        bind_constants(pool, program, NULL, model);
+        bind_constants(pool, program, NULL);
 }
 
 static snug_program *build(Pool *pool, Source source, const Model *model, const snug_options *options) {
@@ -88,6 +102,7 @@ const char *snug_program_warning(const snug_program *program) { return program->
 size_t snug_input_count(const snug_program *program) { return program->plan->graph->n_inputs; }
 size_t snug_output_count(const snug_program *program) { return program->plan->graph->n_outputs; }
 size_t snug_persistent_bytes(const snug_program *program) { return program->plan->persistent_bytes; }
+size_t snug_shared_bytes(const snug_program *program) { return program->shared_bytes; }
 
 size_t snug_arena_bytes(const snug_program *program) {
     int64_t bytes = program->plan->main.arena_bytes;

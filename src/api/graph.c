@@ -1,4 +1,6 @@
 /* The calls that build and load graphs. A graph stays usable after a call on it has failed. */
+#include <stdatomic.h>
+
 #include "base/guest.h"
 #include "formats/json.h"
 #include "formats/onnx.h"
@@ -13,12 +15,13 @@ static void require(Pool *pool, const void *argument, const char *what) {
 static snug_status no_graph(snug_error *error) { return report(error, SNUG_INVALID, "the graph is NULL"); }
 
 snug_status snug_graph_create(snug_graph **graph, snug_error *error) {
+    static atomic_ullong graphs;
     if (!graph) return no_graph(error);
     *graph = NULL;
     Pool *pool = pool_create(error);
     if (!pool) return SNUG_NO_MEMORY;
     if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
-    *graph = pool_copy(pool, &(Model){.pool = pool}, 1, sizeof(Model));
+    *graph = pool_copy(pool, &(Model){.pool = pool, .serial = ++graphs}, 1, sizeof(Model));
     return SNUG_OK;
 }
 

@@ -3,10 +3,12 @@ sources += files(
   'compile.c',
   'dump.c',
   'graph.c',
+  'identity.c',
   'overlap.c',
   'pipeline.c',
   'profile.c',
   'run.c',
+  'sharing.c',
   'tune.c',
   'save.c',
 )

@@ -12,7 +12,9 @@ struct snug_program {
     Pool *pool;
     snug_options options;
     const Plan *plan;
-    char *persistent, *arena;
+    char *persistent, *arena; /* the first is NULL if its parts lie in the stores of share_constants() */
+    char **addresses;         /* of the persistent buffers, by their index in the plan */
+    int64_t shared_bytes;
     bool has_constant_inputs, is_bound;
     pthread_mutex_t *arena_lock;
     const Extents *extents;
@@ -51,8 +53,19 @@ void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes)
 const Extents *room_for_extents(Pool *pool, const Graph *g);
 snug_status check_overlaps(const Execution *execution, const Extents *room, snug_error *error);
 
-/* Runs the constant block. */
-void bind_constants(Pool *pool, snug_program *program, const void *const *inputs, const Model *model);
+/* Puts all the persistent buffers in one block. */
+void set_persistent(snug_program *program, char *block);
+
+/* Runs some or all stages of the constant block, after which the program counts as bound. */
+void run_constants(Pool *pool, snug_program *program, const Block *stages, const void *const *inputs,
+                   const Model *model);
+
+static inline void bind_constants(Pool *pool, snug_program *program, const void *const *inputs) {
+    run_constants(pool, program, &program->plan->constants, inputs, NULL);
+}
+
+/* Binds a program without constant inputs, computing only what no other program of the model has. */
+void share_constants(snug_program *program, const Model *model);
 
 /* snug_execute, adding each step's time to `seconds`, by node id, if that is not NULL. */
 snug_status execute_timed(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,

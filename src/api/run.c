@@ -42,7 +42,7 @@ snug_status execute_timed(const snug_program *program, const void *const *inputs
     Execution execution = {program->plan,
                            inputs,
                            outputs,
-                           program->persistent,
+                           program->addresses,
                            arena ? arena : program->arena,
                            seconds,
                            .flushes = program->options.flush_subnormals};
@@ -81,18 +81,19 @@ static void release_sources(void *context, const Phase *phase) {
     for (int i = 0; i < loading->model->n_files; i++) release_pages(&loading->model->files[i]);
 }
 
-void bind_constants(Pool *pool, snug_program *program, const void *const *inputs, const Model *model) {
+void run_constants(Pool *pool, snug_program *program, const Block *stages, const void *const *inputs,
+                   const Model *model) {
     const Plan *plan = program->plan;
     Pool *temporary = pool_child(pool);
-    char *arena = allocate_block(temporary, &program->options.allocator, plan->constants.arena_bytes);
+    char *arena = allocate_block(temporary, &program->options.allocator, stages->arena_bytes);
     Execution execution = {plan,
                            inputs,
                            NULL,
-                           program->persistent,
+                           program->addresses,
                            arena,
                            .after_phase = model ? release_sources : NULL,
                            &(Loading){model}};
-    const Node *faulty = execute_block(&execution, &plan->constants);
+    const Node *faulty = execute_block(&execution, stages);
     pool_free(temporary);
     program->is_bound = !faulty;
     if (faulty) fail(pool, SNUG_INVALID, "%s: %s", origin_of(faulty), fault_of(faulty));
@@ -108,7 +109,7 @@ snug_status snug_bind(snug_program *program, const void *const *inputs, snug_err
     Pool *pool = pool_create(error);
     if (!pool) return SNUG_NO_MEMORY;
     if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
-    bind_constants(pool, program, inputs, NULL);
+    bind_constants(pool, program, inputs);
     pool_free(pool);
     return SNUG_OK;
 }

@@ -1,6 +1,7 @@
 /* Saving a program, and taking up the packed weights of one that was saved. */
 #include <stdlib.h>
 
+#include "api/identity.h"
 #include "api/program.h"
 #include "api/source_id.h"
 #include "backend/cpu.h"
@@ -20,11 +21,6 @@ snug_options options_for(const Model *model, const snug_options *given) {
     options.no_chains |= saved->no_chains;
     options.flush_subnormals |= saved->flush_subnormals;
     return options;
-}
-
-static uint64_t mix_text(uint64_t hash, const char *text) { return checksum(text, strlen(text), hash); }
-static uint64_t mix_shape(uint64_t hash, const Shape *shape) {
-    return checksum(shape->dim, shape->rank * sizeof *shape->dim, hash);
 }
 
 /* Identifies the code and the kernels. Never 0. */
@@ -64,7 +60,7 @@ bool adopt_saved(snug_program *program, const Model *model) {
     if (adopts) {
         Blob packed = {map_again(pool, saved->packed.bytes), saved->packed.checksum};
         check_blob(pool, &packed);
-        program->persistent = (char *)packed.bytes.data;
+        set_persistent(program, (char *)packed.bytes.data);
         program->is_bound = true;
     } else {
         check_weights(pool, model);

@@ -22,8 +22,8 @@ static char *address_of(const Execution *x, int id) {
     case BUFFER_INPUT: return (char *)x->inputs[buffer->port];
     case BUFFER_OUTPUT: return x->outputs[buffer->port];
     case BUFFER_LITERAL: return (char *)buffer->holds->data;
-    default:
-        return buffer->size ? (buffer->class == BUFFER_PERSISTENT ? x->persistent : x->arena) + buffer->offset : NULL;
+    case BUFFER_PERSISTENT: return x->persistent[id];
+    default: return buffer->size ? x->arena + buffer->offset : NULL;
     }
 }
 

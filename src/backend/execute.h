@@ -7,7 +7,8 @@ typedef struct {
     const Plan *plan;
     const void *const *inputs;
     void *const *outputs;
-    char *persistent, *arena;
+    char *const *persistent; /* the address of each such buffer, by its index */
+    char *arena;
     double *seconds; /* if not NULL, each step's time, waiting included, is added here, by node id */
     void (*after_phase)(void *context, const Phase *phase); /* on one thread, while others may still be in it */
     void *context;

@@ -62,6 +62,12 @@ Pool *pool_child(Pool *parent) {
     return child;
 }
 
+void pool_detach(Pool *child) {
+    child->in_parent->object = NULL;
+    child->in_parent = NULL;
+    child->root = child;
+}
+
 jmp_buf *on_failure(Pool *pool, snug_error *error) {
     pool->root->error = error;
     pool->root->place = NULL;

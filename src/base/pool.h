@@ -16,6 +16,7 @@ void pool_free(Pool *pool);
 
 /* A pool that fails through `parent` and is freed with it at the latest: for work whose memory should go early. */
 Pool *pool_child(Pool *parent);
+void pool_detach(Pool *child); /* it then outlives its parent, and must not fail any more */
 
 jmp_buf *on_failure(Pool *pool, snug_error *error);
 snug_status pool_status(const Pool *pool); /* of the last failure */

@@ -177,7 +177,7 @@ static void **execute(const Trial *t, const snug_program *program, const void **
     snug_error error;
     void *arena = guarded(t, round_up((int64_t)snug_arena_bytes(program), SNUG_ALIGNMENT), NULL);
     if (second)
-        execute_in_stages(t, &(Execution){program->plan, inputs, outputs, program->persistent, arena});
+        execute_in_stages(t, &(Execution){program->plan, inputs, outputs, program->addresses, arena});
     else
         check(t, snug_execute(program, inputs, outputs, arena, &error), &error);
     return outputs;

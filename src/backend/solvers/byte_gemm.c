@@ -210,6 +210,7 @@ static const char *offer_bytes(const Problem *problem, Geometry geometry, Propos
         size += (1 + quads_of(&s->rows, &geometry.classes[c])) * p->width;
     }
     replace_pack(p, size, run_pack, s, proposal);
+    proposal->pack.variant = s->rows.joined_taps > 1;
     bool is_batched = s->is_matmul && p->groups > 1;
     if (is_batched) proposal->packed_channels = 0;
     set_offer(proposal, row_grain(node, is_batched ? p->width : panel_grain(p)), cost,
