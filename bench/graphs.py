@@ -9,23 +9,27 @@ $SNUG_LIBRARY.
 import argparse
 import ctypes as C
 import json
-import multiprocessing
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onednn_graph
+from isolated import isolated
 
+# Unbound threads may start out on one core, where a short run takes milliseconds. OpenMP reads this as it is loaded.
+os.environ.setdefault("OMP_PROC_BIND", "true")
+
+LONG_RUN = 2  # seconds, beside which warming up hardly shows
 Run = Callable[[], object]
 Engine = Callable[[Path], Run]
 
 
 def on_onednn(path: Path) -> Run:
+    import onednn_graph
+
     compiled = onednn_graph.Compiled(json.loads(path.read_text()))
     for view in compiled.inputs.values():
         view[...] = 1
@@ -33,6 +37,8 @@ def on_onednn(path: Path) -> Run:
 
 
 def ones(size: int, dtype: str) -> np.ndarray:
+    import onednn_graph
+
     memory = onednn_graph.aligned(size)
     memory.view(onednn_graph.DTYPES.get(dtype, (0, np.uint8))[1])[...] = 1
     return memory
@@ -65,7 +71,7 @@ def on_snug(path: Path) -> Run:
 
 def least_seconds(run: Run, budget: float) -> float:
     times: list[float] = []
-    while len(times) < 2 or sum(times[1:]) < budget:
+    while sum(times[1:]) < budget and sum(times) < LONG_RUN:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
@@ -73,22 +79,7 @@ def least_seconds(run: Run, budget: float) -> float:
 
 
 def measure(engine: Engine, path: Path, budget: float) -> float | None:
-    """None if the engine refuses the graph or aborts, which is why it gets a process of its own."""
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-
-    def work() -> None:
-        sys.tracebacklimit = 0
-        sender.send(least_seconds(engine(path), budget))
-
-    child = multiprocessing.get_context("fork").Process(target=work, name=f"{engine.__name__} {path.stem}")
-    child.start()
-    sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        return None
-    finally:
-        child.join()
+    return isolated(lambda: least_seconds(engine(path), budget), f"{engine.__name__} {path.stem}")
 
 
 def main() -> None:

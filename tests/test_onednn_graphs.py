@@ -1,12 +1,11 @@
 """The graphs that come with oneDNN's benchdnn, against NumPy or against oneDNN itself.
 
-By default the small ones are compared with NumPy. If $SNUG_ORACLE names the folder of onednn_graph.py, all of them run,
-and NumPy stands in only where oneDNN cannot run a graph.
+By default the small ones are compared with NumPy. If $SNUG_ORACLE is set, all of them run, against the oneDNN in
+$SNUG_PEERS, and NumPy stands in only where oneDNN cannot run a graph.
 """
 
 import json
 import math
-import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -66,29 +65,22 @@ def make_inputs(rng, document):
     return inputs
 
 
-def run_onednn(document, inputs, pipe):
-    sys.path.insert(0, ORACLE)
+def run_onednn(document, inputs):
     import onednn_graph
 
     compiled = onednn_graph.Compiled(document)
     for number, view in compiled.inputs.items():
         view[...] = inputs[number]
     compiled.run()
-    pipe.send({number: view.astype(np.float64) for number, view in compiled.outputs.items()})
+    return {number: view.astype(np.float64) for number, view in compiled.outputs.items()}
 
 
 def ask_onednn(document, inputs):
-    """None if it refuses the graph or aborts, which is why it gets a process of its own."""
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    child = multiprocessing.get_context("fork").Process(target=run_onednn, args=(document, inputs, sender))
-    child.start()
-    sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        return None
-    finally:
-        child.join()
+    """None if it refuses the graph or aborts."""
+    sys.path.append(str(Path(__file__).parent.parent / "bench"))
+    from isolated import isolated
+
+    return isolated(lambda: run_onednn(document, inputs), "oneDNN")
 
 
 def allowed_graph_error(document):

@@ -22,6 +22,8 @@ sources += files(
   'solvers/gradient_winograd.c',
   'solvers/im2col.c',
   'solvers/implicit_gemm.c',
+  'solvers/indices.c',
+  'solvers/lines.c',
   'solvers/map.c',
   'solvers/matmul.c',
   'solvers/narrow_matmul.c',

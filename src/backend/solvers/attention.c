@@ -169,6 +169,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     Shape grain = row_grain(node, last_extent(node));
     grain.dim[node->attention.axis] = problem->cpu->kernels->lanes;
     set_offer(proposal, grain, cost, run, s);
+    proposal->offer.overwrites = 1 << QUERIES;
 
     Node scores = *node;
     scores.expr = node->attention.scores;

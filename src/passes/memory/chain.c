@@ -131,7 +131,7 @@ static bool could_be_overwritten(const Planner *p, const Growth *g, const Storag
     return p->options.planner != SNUG_PLANNER_NONE && storage->class == BUFFER_TEMPORARY &&
            storage->last < g->chain.end && storage->first < g->chain.first &&
            result->root == p->main.steps[g->chain.end - 1] && storage->bytes == result->bytes &&
-           same_shape(&storage->root->shape, &result->root->shape);
+           (result->root->prim == PRIM_ATTENTION || same_shape(&storage->root->shape, &result->root->shape));
 }
 
 static void add_single(Search *search, int at) {
@@ -285,6 +285,7 @@ static bool is_worth_trying(const Planner *p, const Node *last, Banding banding)
 
 static void add_chains(Search *search, int end) {
     enum { TOO_SMALL = 8 << 10 };  /* such tensors are no burden on arena or cache */
+    enum { FUTILE = 2 };           /* times the shared cache, in what a band touches */
     enum { MOST_BANDS = 1 << 18 }; /* each is a task in the plan */
     const Sequence *main = &search->planner->main;
     for (int i = 0; i < BANDINGS; i++) {
@@ -299,6 +300,7 @@ static void add_chains(Search *search, int end) {
             bands += count_images(main->steps[g.chain.first], banding.axis + 1) / search->costs[i][g.chain.first].rows;
             if (g.whole + g.windows < TOO_SMALL || bands > MOST_BANDS) break;
             if (g.chain.first <= g.latest_start) record(search, &g);
+            if (g.working_set > FUTILE * search->machine->shared_cache) break;
         }
     }
 }
