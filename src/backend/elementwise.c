@@ -94,7 +94,9 @@ static void copy_dense_rows(const Matrix *to, const Matrix *from, int64_t rows, 
 void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers) {
     if (!e->tail) return;
     int first = job->node->n_core, result = (int)(job->out - job->in), count = result + 1 - first;
-    const Tensor *tensors = job->in + first;
+    Tensor tensors[MAX_OPERANDS + 2];
+    /* What the Finish took care of would only cut the lines short. */
+    for (int i = first; i <= result; i++) tensors[i - first] = i == e->bias ? *job->out : job->in[i];
     Box rest = *box;
     int across = innermost(&rest, job->out);
     int64_t columns = across < 0 ? 1 : take_line(&rest, across, tensors, count);
@@ -111,7 +113,7 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
     Shape at = box_start(box);
     do {
         for (const Tensor *t = tensors; t < tensors + count; t++)
-            matrices[t - job->in] =
+            matrices[first + t - tensors] =
                 (Matrix){(char *)t->data + offset_at(t, &at) * (dtypes[t->dtype].bits / 8),
                          down < 0 ? 0 : t->strides[down], across < 0 ? 1 : t->strides[across], t->dtype};
         if (copies && dtypes[out->dtype].bits == 32)

@@ -128,8 +128,9 @@ typedef struct {
 typedef struct {
     WinogradAxis axis[2];
     void (*transform_input)(const Patch *x, int64_t channels, float *to, int64_t point_stride);
-    /* From [depth][tap][width] to [point][depth][width]. */
-    void (*transform_weights)(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride);
+    /* Some `columns`, from [depth][tap][width] to [point][depth][width]. */
+    void (*transform_weights)(const float *w, int64_t depth, int64_t width, int64_t columns, float *to,
+                              int64_t point_stride);
     /* Returns a bit for each vector of channels that it left alone because it was not finite. */
     uint32_t (*transform_output)(const float *from, int64_t point_stride, int64_t channels, const Patch *y,
                                  const Finish *finish);

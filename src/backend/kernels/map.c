@@ -121,20 +121,27 @@ INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, c
     }
 }
 
-INLINE void sweep(const Call *call, Kind kind, Opcode op, Dtype dtype) {
+INLINE void sweep_columns(const Call *call, Kind kind, Opcode op, Dtype dtype, int64_t lo, int64_t hi, int count) {
     Operand y = call->result, a = call->arg[0], b = call->arg[1], c = call->arg[2];
     const MapStep step = *call->step;
-    for (int64_t rows = call->rows, columns = call->columns; rows > 0; rows--) {
-        EACH_VECTOR(j, count, columns,
-                    store_some(y.data + j, count,
-                               compute(kind, op, dtype, load_some(a.data + (j & a.mask), count),
-                                       load_some(b.data + (j & b.mask), count), load_some(c.data + (j & c.mask), count),
-                                       &step)));
+    for (int64_t rows = call->rows; rows > 0 && lo < hi; rows--) {
+        for (int64_t j = lo; j < hi; j += LANES)
+            store_some(y.data + j, count,
+                       compute(kind, op, dtype, load_some(a.data + (j & a.mask), count),
+                               load_some(b.data + (j & b.mask), count), load_some(c.data + (j & c.mask), count),
+                               &step));
         y.data += y.row_stride;
         a.data += a.row_stride;
         b.data += b.row_stride;
         c.data += c.row_stride;
     }
+}
+
+/* The ends of the rows come last: a load of the next row would wait for a masked store that reaches over it. */
+INLINE void sweep(const Call *call, Kind kind, Opcode op, Dtype dtype) {
+    int64_t whole = call->columns & -LANES;
+    sweep_columns(call, kind, op, dtype, 0, whole, LANES);
+    sweep_columns(call, kind, op, dtype, whole, call->columns, (int)(call->columns & (LANES - 1)));
 }
 
 INLINE void sweep_affine(const Call *call, Kind kind, Dtype from) {

@@ -132,10 +132,10 @@ INLINE void transform_input(WinogradAxis down, WinogradAxis across, const Patch 
 }
 
 INLINE void transform_weights(WinogradAxis down, WinogradAxis across, const float *w, int64_t depth, int64_t width,
-                              float *to, int64_t point_stride) {
+                              int64_t columns, float *to, int64_t point_stride) {
     int height = down.points - down.outputs + 1, taps = across.points - across.outputs + 1;
     for (int64_t k = 0; k < depth; k++, w += height * taps * width, to += width) {
-        for (int64_t at = 0; at < width; at += LANES) {
+        for (int64_t at = 0; at < columns; at += LANES) {
             vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], u[MAX_POINTS];
             const float *tap = w + at;
             float *point = to + at;
@@ -195,10 +195,11 @@ INLINE uint32_t transform_output(WinogradAxis down, WinogradAxis across, const f
                                         const Finish *finish) {                                                       \
         return transform_output((WinogradAxis){p, o}, (WinogradAxis){q, r}, from, point_stride, channels, y, finish); \
     }
-#define DEFINE_FORM(p, o, q, r)                                                                                       \
-    DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                               \
-    static void weights_##p##o##q##r(const float *w, int64_t depth, int64_t width, float *to, int64_t point_stride) { \
-        transform_weights((WinogradAxis){p, o}, (WinogradAxis){q, r}, w, depth, width, to, point_stride);             \
+#define DEFINE_FORM(p, o, q, r)                                                                                    \
+    DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                            \
+    static void weights_##p##o##q##r(const float *w, int64_t depth, int64_t width, int64_t columns, float *to,     \
+                                     int64_t point_stride) {                                                       \
+        transform_weights((WinogradAxis){p, o}, (WinogradAxis){q, r}, w, depth, width, columns, to, point_stride); \
     }
 #define LIST_FORM(p, o, q, r) {{{p, o}, {q, r}}, input_##p##o##q##r, weights_##p##o##q##r, output_##p##o##q##r},
 

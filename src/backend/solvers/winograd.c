@@ -11,7 +11,7 @@ static void pack_class(const Winograd *s, const Job *job, int64_t index) {
     float *panel = floats_at(job->out, job->out->offset + index * p->size + s->offset);
     pack_panel(p, job->node->in[0], job->in, index, s->taps, panel);
     for (int64_t slice = 0; s->weights == WEIGHTS_STORED && slice < s->sources * s->slices; slice++)
-        s->form->transform_weights(panel + filter_slice(s, slice), slice_depth(s, slice), p->width,
+        s->form->transform_weights(panel + filter_slice(s, slice), slice_depth(s, slice), p->width, p->width,
                                    panel + stored_slice(s, slice), slice_depth(s, slice) * p->width);
 }
 
@@ -131,7 +131,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
         s[c].weight_bandwidth = bandwidth_for(&problem->cpu->machine, bytes_of(SNUG_F32, volume(&proposal->packed)));
     }
 
-    Shape grain = row_grain(node, p->width);
+    Shape grain = row_grain(node, kernels->lanes);
     for (int axis = WIDTH, own = grain.rank - 2; axis >= HEIGHT && own > 0; axis--, own--)
         grain.dim[own] = s->tiling.tile[axis] * geometry.spacing[axis];
     set_offer(proposal, grain, cost, winograd_fill, s);

@@ -9,10 +9,14 @@ Blocks first_tiles(const Winograd *s, const Box *tiles) {
     return first_block(tiles, most[s->weights]);
 }
 
+static int64_t count_panels(const Winograd *s, const Box *block) {
+    return ceil_div(block->axis[CHANNEL].hi, panels_of(s)->width) - block->axis[CHANNEL].lo / panels_of(s)->width;
+}
+
 WinogradScratch winograd_scratch(const Winograd *s, const Box *block, Workspace *workspace) {
     enum { SUMS_THAT_STAY_IN_CACHE = 96 << 10 };
     int64_t width = panels_of(s)->width, tiles = s->weights == WEIGHTS_IN_REGISTERS ? FUSED_TILES : rows_of(block);
-    int64_t slices = s->sources * s->slices, panels = ceil_div(length(block->axis[CHANNEL]), width);
+    int64_t slices = s->sources * s->slices, panels = count_panels(s, block);
     bool holds_panels = (panels - 1) * width < (slices - 1) * s->slice &&
                         (panels == 1 || s->points * tiles * panels * width <= SUMS_THAT_STAY_IN_CACHE);
     WinogradScratch scratch = {.held_slices = holds_panels ? 1 : slices,
@@ -45,12 +49,19 @@ static float *sums_of(const Pass *pass, int64_t held) {
     return pass->scratch.sums + held * pass->s->points * pass->scratch.sum_stride;
 }
 
-static const float *panel_at(const Pass *pass, int64_t panel) {
-    return floats_at(&pass->job->in[1], pass->job->in[1].offset + panel * panels_of(pass->s)->size + pass->s->offset);
+/* Those of the block. */
+static Span panel_columns(const Pass *pass, int64_t panel) {
+    int64_t width = panels_of(pass->s)->width;
+    return (Span){max64(panel * width, pass->block->axis[CHANNEL].lo),
+                  min64((panel + 1) * width, pass->block->axis[CHANNEL].hi)};
 }
 
-static Span panel_columns(const Panels *p, int64_t panel) {
-    return (Span){panel * p->width, min64((panel + 1) * p->width, p->columns)};
+/* From the first of those columns on. */
+static const float *panel_at(const Pass *pass, int64_t panel) {
+    const Panels *p = panels_of(pass->s);
+    const Tensor *pack = &pass->job->in[1];
+    return floats_at(pack,
+                     pack->offset + panel * (p->size - p->width) + pass->s->offset + panel_columns(pass, panel).lo);
 }
 
 /* Transforms as many slices as are held, from `first` on. */
@@ -82,7 +93,7 @@ static void multiply_slice(Pass *pass, int64_t panel, int64_t slice, float *sums
     const WinogradScratch *scratch = &pass->scratch;
     const float *filter = panel_at(pass, panel) + filter_slice(s, slice), *inputs = inputs_of(pass, slice);
     Gemm gemm = {.m = rows_of(pass->block),
-                 .n = round_up(length(panel_columns(p, panel)), p->kernels->lanes),
+                 .n = round_up(length(panel_columns(pass, panel)), p->kernels->lanes),
                  .taps = 1,
                  .depth = slice_depth(s, slice),
                  .a = inputs,
@@ -103,7 +114,8 @@ static void multiply_slice(Pass *pass, int64_t panel, int64_t slice, float *sums
         gemm.b = panel_at(pass, panel) + stored_slice(s, slice);
     } else {
         fetched = stride * s->taps / s->points;
-        s->form->transform_weights(filter, gemm.depth, p->width, scratch->weights, stride = scratch->weight_stride);
+        s->form->transform_weights(filter, gemm.depth, p->width, gemm.n, scratch->weights,
+                                   stride = scratch->weight_stride);
         gemm.b = scratch->weights;
     }
     for (int64_t point = 0; point < s->points; point++) {
@@ -122,7 +134,7 @@ static void multiply_slice(Pass *pass, int64_t panel, int64_t slice, float *sums
 static void transform_outputs(const Pass *pass, int64_t panel, float *sums) {
     const Winograd *s = pass->s;
     const Tensor *out = pass->job->out;
-    Span columns = panel_columns(panels_of(s), panel);
+    Span columns = panel_columns(pass, panel);
     Shape tile = box_start(pass->block), at = tile;
     tile.rank = CHANNEL;
     at.dim[CHANNEL] = columns.lo;
@@ -147,7 +159,7 @@ static void fill_block(Pass *pass) {
     int64_t slices = s->sources * s->slices, held = pass->scratch.held_panels, width = panels_of(s)->width;
     for (int64_t first = columns.lo / width; first * width < columns.hi; first += held) {
         for (int64_t slice = 0; slice < slices; slice++) {
-            if (first * width == columns.lo && slice % pass->scratch.held_slices == 0) transform_inputs(pass, slice);
+            if (first * width <= columns.lo && slice % pass->scratch.held_slices == 0) transform_inputs(pass, slice);
             for (int64_t i = 0; i < held; i++) {
                 const float *next = i + 1 < held         ? weights_at(pass, first + i + 1, slice)
                                     : slice + 1 < slices ? weights_at(pass, first, slice + 1)
@@ -164,7 +176,7 @@ static void fill_block(Pass *pass) {
 static Lookahead plan_fetching(const Winograd *s, const Job *job, Blocks blocks) {
     enum { LARGE_WEIGHTS = 1 << 20 };
     const Panels *p = panels_of(s);
-    int64_t panels = ceil_div(length(blocks.block.axis[CHANNEL]), p->width);
+    int64_t panels = count_panels(s, &blocks.block);
     if (s->weights != WEIGHTS_STORED || p->size * panels > LARGE_WEIGHTS) return (Lookahead){0};
     Box result = pixels_of(&s->tiling, &blocks.block), input = {.rank = IMAGE_RANK};
     if (next_block(&blocks)) {
