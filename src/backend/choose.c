@@ -127,7 +127,7 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
     } else if (node.prim == PRIM_MATMUL || (node.prim == PRIM_CONV && node.conv.direction != CONV_BACKWARD_WEIGHTS)) {
         double weights =
             (double)(proposal->pack.run ? bytes_of(SNUG_F32, volume(&proposal->packed)) : node_bytes(node.in[1]));
-        double fetching = weights / machine->memory_bandwidth;
+        double fetching = weights * (1 - proposal->unread_weights) / preferences->weight_bandwidth;
         seconds = overlapped(seconds, fetching);
         if (proposal->pack.run && !node.in[1]->constant) seconds += fetching;
         price += weights * seconds_per_byte[preferences->weight_thrift];
@@ -234,10 +234,20 @@ static const int *count_layers_after(const Graph *g) {
     return layers;
 }
 
+/* A small network's weights stay in cache from run to run, with room for packs that are larger. */
+static double weight_bandwidth(const Graph *g, const Machine *machine) {
+    int64_t room = machine->shared_cache / 2;
+    EACH_NODE (node, g)
+        if (room >= 0 && (node->prim == PRIM_CONV || node->prim == PRIM_MATMUL) && node->in[1]->constant)
+            room -= node_bytes(node->in[1]);
+    return room >= 0 ? machine->shared_bandwidth : machine->memory_bandwidth;
+}
+
 void choose_solvers(Graph *g, const Preferences *preferences) {
     if (preferences->forced) check_solver_name(g->pool, preferences->forced);
     sweep(g);
     Preferences own = *preferences;
     own.layers_after = count_layers_after(g);
+    own.weight_bandwidth = weight_bandwidth(g, &own.cpu->machine);
     rewrite(g, choose, &own);
 }

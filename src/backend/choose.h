@@ -17,8 +17,10 @@ typedef struct {
     int n_thrifts;
     const TuningDb *tuning;     /* or NULL */
     const char *tuning_machine; /* as its keys describe `cpu` */
-    const int *layers_after;    /* by node id; choose_solvers() fills it in */
     Choices repeated;           /* that are made again, in place of `forced` */
+    /* choose_solvers() fills these in. */
+    const int *layers_after; /* by node id */
+    double weight_bandwidth;
 } Preferences;
 
 /* Untuned, the choice does not depend on the thread count, so neither do a program's bits. */

@@ -34,6 +34,7 @@ typedef struct {
     Offer pack;
     Shape packed;
     int64_t packed_channels; /* see Node.pack */
+    double unread_weights;   /* the share that it expects to skip */
     bool pack_sums;          /* it reads both operands, stands in for both, and holds parts of the result's sums */
 } Proposal;
 

@@ -97,6 +97,12 @@ const char *find_geometry(const Problem *problem, Geometry *g) {
     return NULL;
 }
 
+bool has_unreached_pixels(const Geometry *g) {
+    for (int64_t c = 0; c < g->n_classes; c++)
+        if (!g->classes[c].n_taps) return true;
+    return false;
+}
+
 Box class_box(const Geometry *g, const PixelClass *class, Box box) {
     for (int axis = DEPTH; axis <= WIDTH; axis++)
         box.axis[axis] = (Span){ceil_div(box.axis[axis].lo - class->first[axis], g->spacing[axis]),

@@ -33,6 +33,8 @@ double covered_share(const Node *conv);
 /* Returns why the node has no such geometry in f32, or NULL. */
 const char *find_geometry(const Problem *problem, Geometry *geometry);
 
+bool has_unreached_pixels(const Geometry *geometry);
+
 /* The pixels of a class in a lifted box of the result, as the class counts them. */
 Box class_box(const Geometry *geometry, const PixelClass *class, Box box);
 

@@ -107,7 +107,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     ImplicitGemm *s = NEW(problem->pool, ImplicitGemm, 1);
     const char *why_not = find_geometry(problem, &s->geometry);
     if (why_not) return why_not;
-    if (problem->variant && s->geometry.is_strided_backward) return "is a strided backward convolution";
+    if (problem->variant && has_unreached_pixels(&s->geometry)) return "has pixels that no tap reaches";
     Panels *panels = &s->geometry.panels;
     if (!problem->variant)
         offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);

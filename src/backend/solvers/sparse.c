@@ -74,6 +74,8 @@ const char *offer_sparse_pack(const Problem *problem, Panels *p, Proposal *propo
     int64_t fitting = problem->cpu->machine.nearest_cache * 5 / 6 / bytes_of(SNUG_F32, p->width);
     p->sparse_depth = min64(round_down(fitting, lanes), SPARSE_DEPTH);
     p->density = expected_density(problem->node->in[0]) * share_inside(problem->node);
+    if (volume(&problem->node->shape) <= THIN_ROWS * last_extent(problem->node))
+        proposal->unread_weights = (1 - p->density) / 2;
     return NULL;
 }
 

@@ -3,6 +3,9 @@
 
 #include "backend/solvers/panels.h"
 
+/* So few rows leave some weights unread, so none are prefetched. */
+enum { THIN_ROWS = 2 };
+
 /* Like offer_pack(), with a width of its own. Returns why not, or NULL. */
 const char *offer_sparse_pack(const Problem *problem, Panels *panels, Proposal *proposal);
 

@@ -115,8 +115,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     Epilogue epilogue;
     const char *why_not = find_geometry(problem, &geometry);
     if (why_not || (why_not = plan_epilogue(problem, true, &epilogue))) return why_not;
-    for (int64_t c = 0; c < geometry.n_classes; c++)
-        if (!geometry.classes[c].n_taps) return "has pixels that no tap reaches";
+    if (has_unreached_pixels(&geometry)) return "has pixels that no tap reaches";
 
     Panels *p = &geometry.panels;
     offer_pack(p, weights == WEIGHTS_IN_REGISTERS ? kernels->lanes : panel_width(kernels, p->columns), proposal);
