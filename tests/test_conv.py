@@ -89,6 +89,14 @@ def test_taps_that_tile_the_line_and_shallow_products(snug, layout):
     assert len(solve(snug, *problems, "-F", 0, "-b", 1, "-I", layout, "-O", layout, "--variable-weights")) == 12
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_large_weight_gradient_is_transposed_in_pieces(snug, layout):
+    results = solve(snug, "mb1ic200oc300ih5kh3ph1", "mb1ic150oc540iw9kw3", "-F", 4, "-f", layout, "--threads", 3)
+    assert ran(results) >= {("backward-weights", name) for name in ("gradient_gemm", "gradient_winograd:1", "im2col")}
+    (large,) = solve(snug, "mb1ic1024oc1024ih5kh3", "-F", 4, "-f", layout, "-V", 0, "--chosen", "--threads", 1)
+    assert large["solvers"][0]["workspace_bytes"] < 1024 * 1024 * 9 * 4 / 4
+
+
 def test_channels_first_is_transposed_in_bands(snug):
     results = solve(snug, "mb1ic16oc16ih500kh3ph1", "-F", 0, "-V", 0, "--chosen", "--threads", 2)
     assert max(s["workspace_bytes"] for r in results for s in r["solvers"]) < 16 * 500 * 500 * 4 / 5

@@ -91,15 +91,25 @@ static void copy_dense_rows(const Matrix *to, const Matrix *from, int64_t rows, 
                 columns * size);
 }
 
-void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers) {
-    if (!e->tail) return;
+/* Unlike take_line(), it joins axes in any order. */
+static int64_t take_longest_line(Box *rest, int axis, const Tensor *tensors, int count) {
+    int64_t line = take_line(rest, axis, tensors, count);
+    for (int next = innermost(rest, &tensors[count - 1]); next >= 0; next = innermost(rest, &tensors[count - 1])) {
+        for (int i = 0; i < count; i++)
+            if (tensors[i].strides[next] != tensors[i].strides[axis] * line) return line;
+        line *= take_line(rest, next, tensors, count);
+    }
+    return line;
+}
+
+static void run_map(const Epilogue *e, const Job *job, const Box *box, void *registers) {
     int first = job->node->n_core, result = (int)(job->out - job->in), count = result + 1 - first;
     Tensor tensors[MAX_OPERANDS + 2];
     /* What the Finish took care of would only cut the lines short. */
     for (int i = first; i <= result; i++) tensors[i - first] = i == e->bias ? *job->out : job->in[i];
     Box rest = *box;
     int across = innermost(&rest, job->out);
-    int64_t columns = across < 0 ? 1 : take_line(&rest, across, tensors, count);
+    int64_t columns = across < 0 ? 1 : take_longest_line(&rest, across, tensors, count);
     int down = row_axis(&rest, across, tensors, count);
     int64_t rows = down < 0 ? 1 : take_line(&rest, down, tensors, count);
     /* Narrow elements are stored one by one across thin rows more quickly than a few to a vector. */
@@ -125,11 +135,17 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
     } while (next_index(&rest, &at));
 }
 
+void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers) {
+    if (e->tail) run_map(e, job, box, registers);
+}
+
 void run_tail_from(const Epilogue *e, const Job *job, const Tensor *sums, const Box *box, void *registers) {
+    static const Instr load = {OP_LOAD};
+    static const Node plain_copy = {PRIM_MAP, .expr = {1, (Instr *)&load}};
     Tensor tensors[MAX_OPERANDS + 2];
-    int count = job->node->n_in;
+    int count = e->tail ? job->node->n_in : 0;
     memcpy(tensors, job->in, count * sizeof *tensors);
     tensors[count] = *sums;
     tensors[count + 1] = *job->out;
-    run_tail(e, &(Job){job->node, box, tensors, &tensors[count + 1]}, box, registers);
+    run_map(e, &(Job){e->tail ? job->node : &plain_copy, box, tensors, &tensors[count + 1]}, box, registers);
 }

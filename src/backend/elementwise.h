@@ -35,7 +35,7 @@ void *take_registers(const Epilogue *epilogue, Workspace *workspace);
 double tail_seconds(const Epilogue *epilogue, const Box *box);
 void run_tail(const Epilogue *epilogue, const Job *job, const Box *box, void *registers);
 
-/* The same, for a solver that left its sums somewhere else than in the result. */
+/* The same, for a solver that left its sums somewhere else than in the result. With no tail, it copies them. */
 void run_tail_from(const Epilogue *epilogue, const Job *job, const Tensor *sums, const Box *box, void *registers);
 
 /* Compiles the instructions after `done` for the interpreter; `done` stands for the result matrix, if it is not -1. */

@@ -46,10 +46,7 @@ static void fill_apart(const Job *job, const Box *block, const LeftOperand *left
         columns->hi = min64(round_down(columns->lo, p->width) + p->width, end);
         Tensor sums = lay_out(&part, scratch->sums, p->width, strides);
         multiply_block(&(Job){job->node, &part, job->in, &sums}, &part, p, &s->epilogue, left, NULL);
-        if (s->epilogue.tail)
-            run_tail_from(&s->epilogue, job, &sums, &part, scratch->registers);
-        else
-            copy_box(p->kernels, job->out, &sums, part);
+        run_tail_from(&s->epilogue, job, &sums, &part, scratch->registers);
     }
 }
 

@@ -120,10 +120,6 @@ typedef struct {
 
 static int64_t vector_columns(const WeightGradient *s) { return s->method.grain.dim[FILTER_OUT]; }
 
-static int64_t all_taps(const WeightGradient *s) {
-    return s->filter.dim[FILTER_DEPTH] * s->filter.dim[FILTER_HEIGHT] * s->filter.dim[FILTER_WIDTH];
-}
-
 static int64_t columns_per_pass(const WeightGradient *s) {
     return s->stages_x ? STAGED_VECTORS * vector_columns(s) : s->filter.dim[FILTER_OUT];
 }
@@ -135,7 +131,7 @@ static Blocks first_pixels(const WeightGradient *s, const Box *pixels) {
 static GradientScratch gradient_scratch(const WeightGradient *s, const Box *pixels, Workspace *workspace) {
     Box block = first_pixels(s, pixels).block;
     int64_t lanes = s->windows.kernels->lanes;
-    GradientScratch scratch = {TAKE(workspace, const float *, all_taps(s) * rows_of(&block))};
+    GradientScratch scratch = {TAKE(workspace, const float *, taps_in(s) * rows_of(&block))};
     scratch.x = TAKE(workspace, float, s->stages_x ? most_read(&s->windows, &block) * STAGED_VECTORS *lanes : 0);
     scratch.dy = TAKE(workspace, float, rows_of(&block) * lanes);
     return scratch;
@@ -145,7 +141,7 @@ static Cost gradient_cost(const WeightGradient *s, const Box *filter, const Box 
     Workspace workspace = {0};
     gradient_scratch(s, pixels, &workspace);
     int64_t columns = length(columns_of(filter));
-    double per_pixel = (double)(2 * all_taps(s) * ceil_div(columns, columns_per_pass(s))) +
+    double per_pixel = (double)(2 * taps_in(s) * ceil_div(columns, columns_per_pass(s))) +
                        (double)ceil_div(columns, vector_columns(s)) * (4 + 1.2 * (double)rows_of(filter));
     return (Cost){CYCLE * per_pixel * (double)rows_of(pixels), workspace.bytes};
 }

@@ -36,7 +36,7 @@ Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t strides[IMAGE
     return t;
 }
 
-void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *from, Box box) {
+static void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *from, Box box) {
     if (!box_volume(&box)) return;
     Shape strides = shape_from(IMAGE_RANK, from->strides);
     if (length(box.axis[CHANNEL]) == 1) strides.dim[CHANNEL] = 1;

@@ -18,9 +18,6 @@ static inline bool needs_staging(const Node *x) { return x->dtype != SNUG_F32 ||
 /* `room` as a channels-last f32 tensor that has only the box, with its pixels `pitch` apart. */
 Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t strides[IMAGE_RANK]);
 
-/* From any layout and type to f32 with dense rows. */
-void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *from, Box box);
-
 /* Copies a box of any layout to `room`, as f32 with pixels `pitch` apart, and returns it indexed like the original. */
 Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, float *room, int64_t pitch,
                  int64_t strides[IMAGE_RANK]);

@@ -100,8 +100,48 @@ static void add_slabs(const WeightGradient *s, const Job *job) {
     } while (next_index(&rest, &at));
 }
 
+static float *take_piece(const WeightGradient *s, Workspace *workspace) {
+    return TAKE(workspace, float, taps_in(s) * s->piece_channels * s->piece_columns);
+}
+
+/* The columns are dense, and the other axes lie as in the result, so that the move is one transpose. */
+static Tensor lay_out_piece(const Node *node, const Box *piece, float *room, Shape *strides) {
+    Shape order = storage_order(&node->shape, &node->strides), first = box_start(piece);
+    int last = order.rank - 1;
+    int64_t stride = length(piece->axis[last]);
+    strides->dim[last] = 1;
+    for (int place = last; place >= 0; place--) {
+        if (order.dim[place] == last) continue;
+        strides->dim[order.dim[place]] = stride;
+        stride *= length(piece->axis[order.dim[place]]);
+    }
+    return (Tensor){room, -offset_at(&(Tensor){.strides = strides->dim}, &first), strides->dim, SNUG_F32};
+}
+
+static void fill_by_pieces(const WeightGradient *s, const Job *job) {
+    Workspace workspace = {job->scratch};
+    float *room = take_piece(s, &workspace);
+    void *scratch = take(&workspace, 0, 1);
+    Box piece = *job->box;
+    Span *in = &piece.axis[piece.rank - 2], *out = in + 1, channels = *in, columns = *out;
+    for (; out->lo < columns.hi; out->lo = out->hi) {
+        out->hi = min64(out->lo + s->piece_columns, columns.hi);
+        for (in->lo = channels.lo; in->lo < channels.hi; in->lo = in->hi) {
+            in->hi = min64(in->lo + s->piece_channels, channels.hi);
+            Shape strides;
+            Tensor sums = lay_out_piece(job->node, &piece, room, &strides);
+            sum_slab(s, &(Job){job->node, &piece, job->in, &sums, scratch}, 0, 0);
+            run_tail_from(&s->epilogue, job, &sums, &piece, scratch);
+        }
+    }
+}
+
 static bool run(const Job *job) {
     const WeightGradient *s = state_of(job->node);
+    if (s->piece_channels) {
+        fill_by_pieces(s, job);
+        return true;
+    }
     if (s->slabs > 1)
         add_slabs(s, job);
     else
@@ -112,11 +152,14 @@ static bool run(const Job *job) {
 
 static Cost cost(const Node *node, const Box *box) {
     const WeightGradient *s = state_of(node);
-    Workspace workspace = {0};
-    take_registers(&s->epilogue, &workspace);
+    Workspace registers = {0}, piece = {0};
+    take_registers(&s->epilogue, &registers);
+    take_piece(s, &piece);
     Cost sums = s->slabs > 1 ? (Cost){2 * CYCLE * (double)(s->slabs * box_volume(box)) / s->windows.kernels->lanes}
                              : slab_cost(s, box, (Span){0, 1});
-    return (Cost){sums.seconds + tail_seconds(&s->epilogue, box), max64(sums.scratch, workspace.bytes)};
+    double moving = s->piece_channels ? CYCLE * (double)box_volume(box) / 4 : 0;
+    return (Cost){sums.seconds + moving + tail_seconds(&s->epilogue, box),
+                  piece.bytes + max64(sums.scratch, registers.bytes)};
 }
 
 const char *describe_gradient(const Problem *problem, WeightGradient *s) {
@@ -137,10 +180,24 @@ const char *describe_gradient(const Problem *problem, WeightGradient *s) {
     return NULL;
 }
 
+/* A large gradient reaches a framework's layout a piece at a time, while that is in cache. */
+static void choose_pieces(const Node *node, WeightGradient *s, Shape *grain) {
+    enum { CHANNELS = 48, FLOATS = 112 << 10, MOST_TAPS = 32 };
+    if (is_dense(&node->shape, &node->strides) || s->slabs > 1 || s->is_integer || node->conv.groups > 1 ||
+        taps_in(s) > MOST_TAPS || volume(&s->filter) < 2 * FLOATS)
+        return;
+    memcpy(grain->dim, s->filter.dim, FILTER_IN * sizeof *grain->dim);
+    s->piece_channels = round_up(CHANNELS, grain->dim[FILTER_IN]);
+    int64_t columns = min64(FLOATS / (taps_in(s) * s->piece_channels), s->group_columns);
+    s->piece_columns = max64(round_down(columns, grain->dim[FILTER_OUT]), grain->dim[FILTER_OUT]);
+}
+
 const char *offer_gradient(const Problem *problem, WeightGradient *s, Proposal *proposal) {
     Shape grain = s->method.grain;
     if (problem->node->conv.groups > 1 && !s->method.spans_groups && s->group_columns % grain.dim[FILTER_OUT])
         grain.dim[FILTER_OUT] = s->group_columns;
+    choose_pieces(problem->node, s, &grain);
+    proposal->takes_any_result = s->piece_channels;
     if (s->slabs > 1) {
         proposal->pack_sums = true;
         proposal->packed = last_axes(s->filter.dim, IMAGE_RANK, IMAGE_RANK + 1, s->slabs);

@@ -34,8 +34,13 @@ struct WeightGradient {
     GradientMethod method;
     int slab_axis;
     int64_t slabs;
+    int64_t piece_channels, piece_columns; /* summed in scratch at a time, for a result that is not row-major; or 0 */
     Epilogue epilogue;
 };
+
+static inline int64_t taps_in(const WeightGradient *s) {
+    return s->filter.dim[FILTER_DEPTH] * s->filter.dim[FILTER_HEIGHT] * s->filter.dim[FILTER_WIDTH];
+}
 
 /* Returns why no method takes the node, or NULL. */
 const char *describe_gradient(const Problem *problem, WeightGradient *s);
