@@ -10,10 +10,13 @@ import argparse
 import json
 import math
 import os
+import signal
 import statistics
 import subprocess
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -109,6 +112,17 @@ def print_summary(rows: list[Row]) -> None:
         )
 
 
+@contextmanager
+def paused(tool: subprocess.Popen[bytes]) -> Iterator[None]:
+    """The two take turns on each problem, since a shared machine's speed drifts."""
+    tool.send_signal(signal.SIGSTOP)
+    try:
+        yield
+        time.sleep(0.01)  # for oneDNN's threads to stop spinning
+    finally:
+        tool.send_signal(signal.SIGCONT)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
@@ -122,9 +136,12 @@ def main() -> None:
     for layout in args.layouts.split(","):
         command = [args.snug, "conv", "--json", "-F", "0", "-V", "0", "-i", str(args.iter)]
         command += ["-I", layout, "-f", layout, "-O", layout, *["--chosen"] * (not args.all_solvers), *rest]
-        report = subprocess.check_output(command, env=os.environ | {"SNUG_TUNING_DB": ""}, text=True)
-        for problem in map(json.loads, report.splitlines()):
-            rows.append(make_row(problem, time_peer(problem, "--variable-weights" not in rest, args.iter)))
+        with subprocess.Popen(command, env=os.environ | {"SNUG_TUNING_DB": ""}, stdout=subprocess.PIPE) as tool:
+            for problem in map(json.loads, tool.stdout or ()):
+                with paused(tool):
+                    rows.append(make_row(problem, time_peer(problem, "--variable-weights" not in rest, args.iter)))
+        if tool.returncode:
+            raise SystemExit(tool.returncode)
     print_rows(rows)
     print_summary(rows)
 

@@ -44,7 +44,7 @@ static void fill_apart(const Job *job, const Box *block, const LeftOperand *left
     int64_t strides[IMAGE_RANK], end = columns_of(block).hi;
     for (Span *columns = &part.axis[CHANNEL]; columns->lo < end; columns->lo = columns->hi) {
         columns->hi = min64(round_down(columns->lo, p->width) + p->width, end);
-        Tensor sums = lay_out(&part, scratch->sums, p->width, strides);
+        Tensor sums = lay_out_box(&part, scratch->sums, SNUG_F32, p->width, strides);
         multiply_block(&(Job){job->node, &part, job->in, &sums}, &part, p, &s->epilogue, left, NULL);
         run_tail_from(&s->epilogue, job, &sums, &part, scratch->registers);
     }

@@ -26,16 +26,6 @@ static void copy_rows(const Kernels *kernels, const Matrix *to, const Matrix *fr
         (from->dtype == SNUG_F32 ? kernels->copy : kernels->widen)(to, from, rows, columns);
 }
 
-Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t strides[IMAGE_RANK]) {
-    Tensor t = {room, -box->axis[CHANNEL].lo, strides, SNUG_F32};
-    strides[CHANNEL] = 1;
-    for (int axis = WIDTH; axis >= 0; pitch *= length(box->axis[axis--])) {
-        strides[axis] = pitch;
-        t.offset -= box->axis[axis].lo * pitch;
-    }
-    return t;
-}
-
 static void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *from, Box box) {
     if (!box_volume(&box)) return;
     Shape strides = shape_from(IMAGE_RANK, from->strides);
@@ -53,7 +43,7 @@ static void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *fro
 
 Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, float *room, int64_t pitch,
                  int64_t strides[IMAGE_RANK]) {
-    Tensor to = lay_out(box, room, pitch, strides);
+    Tensor to = lay_out_box(box, room, SNUG_F32, pitch, strides);
     copy_box(kernels, &to, from, *box);
     return to;
 }
@@ -61,7 +51,7 @@ Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, flo
 Tensor stage_padded(const Windows *windows, const Tensor *from, const Box *pixels, Span channels, float *room,
                     int64_t strides[IMAGE_RANK]) {
     Box padded = padded_box(windows, pixels, channels), read = read_box(windows, pixels, channels);
-    Tensor to = lay_out(&padded, room, length(channels), strides);
+    Tensor to = lay_out_box(&padded, room, SNUG_F32, length(channels), strides);
     if (box_volume(&read) < box_volume(&padded)) memset(room, 0, box_volume(&padded) * sizeof *room);
     copy_box(windows->kernels, &to, from, read);
     return to;

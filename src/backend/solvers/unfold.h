@@ -15,9 +15,6 @@ int64_t most_read(const Windows *windows, const Box *pixels); /* pixels of read_
 /* Whether kernels cannot read the node's memory as it is, because it is not channels-last f32. */
 static inline bool needs_staging(const Node *x) { return x->dtype != SNUG_F32 || !has_dense_rows(x); }
 
-/* `room` as a channels-last f32 tensor that has only the box, with its pixels `pitch` apart. */
-Tensor lay_out(const Box *box, float *room, int64_t pitch, int64_t strides[IMAGE_RANK]);
-
 /* Copies a box of any layout to `room`, as f32 with pixels `pitch` apart, and returns it indexed like the original. */
 Tensor stage_box(const Kernels *kernels, const Tensor *from, const Box *box, float *room, int64_t pitch,
                  int64_t strides[IMAGE_RANK]);
