@@ -52,7 +52,7 @@ static void fill_apart(const Job *job, const Box *block, const LeftOperand *left
 
 /* Small weights stay in cache, so the time is better spent fetching the next block's input. */
 static Lookahead plan_fetching(const Job *job, const Windows *windows, Blocks blocks) {
-    enum { SMALL_WEIGHTS = 64 << 10, LARGE_INPUT = 4 << 20, PART = 256 };
+    enum { SMALL_WEIGHTS = 64 << 10, LARGE_INPUT = 4 << 20, PART = 512 };
     const Panels *p = &((const ImplicitGemm *)state_of(job->node))->geometry.panels;
     int64_t panels = ceil_div(length(columns_of(job->box)), p->width);
     if (p->size * panels > SMALL_WEIGHTS || node_bytes(job->node->in[0]) < LARGE_INPUT || p->groups > 1)

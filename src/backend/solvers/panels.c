@@ -5,7 +5,9 @@
 #include "backend/solvers/sparse.h"
 
 /* The part of the depth that one call sums. It is fixed, because the rounding depends on it. */
-enum { DEPTH_BLOCK = 256 };
+enum { DEPTH_BLOCK = 256, PACKED_DEPTH_BLOCK = 512 };
+
+static int64_t depth_block(const Panels *p) { return p->size ? PACKED_DEPTH_BLOCK : DEPTH_BLOCK; }
 
 int64_t panel_width(const Kernels *kernels, int64_t columns) {
     int64_t vectors = ceil_div(columns, kernels->lanes), most = kernels->panel_vectors;
@@ -81,10 +83,10 @@ int64_t block_rows(const Panels *p) {
 int64_t spare_floats(const Panels *p) { return min64(p->depth, DEPTH_BLOCK) * p->width; }
 
 static int64_t depth_per_call(const Panels *p) {
-    return p->sparse_depth ? p->sparse_depth : ceil_div(p->depth, ceil_div(p->depth, DEPTH_BLOCK));
+    return p->sparse_depth ? p->sparse_depth : ceil_div(p->depth, ceil_div(p->depth, depth_block(p)));
 }
 
-static int64_t taps_per_call(const Panels *p) { return p->sparse_depth ? 1 : max64(DEPTH_BLOCK / p->depth, 1); }
+static int64_t taps_per_call(const Panels *p) { return p->sparse_depth ? 1 : max64(depth_block(p) / p->depth, 1); }
 
 /* One panel times one part of the depth. */
 typedef struct {
