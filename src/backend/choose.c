@@ -139,7 +139,8 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
 static bool is_padded_wildly(const Node *node, const Proposal *proposal) {
     enum { GIGABYTE_OF_FLOATS = 1 << 28 };
     if (node->prim != PRIM_CONV || !proposal->pack.run) return false;
-    return volume(&proposal->packed) > max64(GIGABYTE_OF_FLOATS, 8 * volume(&node->in[1]->shape));
+    double growth = (double)volume(&proposal->packed) / (double)volume(&node->in[1]->shape);
+    return growth > 8 && growth * (double)volume(&viewed(node->in[1])->shape) > GIGABYTE_OF_FLOATS; /* with all parts */
 }
 
 const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferences, Candidate candidate,

@@ -62,8 +62,11 @@ static bool halve_conv(Graph *g, Node *node, int half) {
     int axis, last = node->shape.rank - 1;
     Conv *conv = &node->conv;
     int64_t taps = count_taps(node, conv->taps, &axis), depth = last_extent(node->in[0]) / conv->groups;
+    int64_t terms = depth;
+    for (int i = 0; i < last - 1; i++) /* backward, a pixel gets at most one tap from each pixel of dy */
+        terms *= min64(conv->taps[i].size, conv->direction == CONV_FORWARD ? INT64_MAX : node->in[0]->shape.dim[i + 1]);
     bool is_thin = depth <= THIN && (conv->groups > 1 || depth * last_extent(node) == 1);
-    if (taps * depth <= (is_thin ? MOST_UNBLOCKED : MOST_BLOCKED)) return false;
+    if (terms <= (is_thin ? MOST_UNBLOCKED : MOST_BLOCKED)) return false;
     if (conv->groups == 1 && depth > taps) {
         node->in[0] = part_of(g, node->in[0], last, half_of(depth, half));
         node->in[1] = part_of(g, node->in[1], last - (conv->direction == CONV_FORWARD), half_of(depth, half));
