@@ -140,12 +140,16 @@ void run_tail(const Epilogue *e, const Job *job, const Box *box, void *registers
 }
 
 void run_tail_from(const Epilogue *e, const Job *job, const Tensor *sums, const Box *box, void *registers) {
-    static const Instr load = {OP_LOAD};
-    static const Node plain_copy = {PRIM_MAP, .expr = {1, (Instr *)&load}};
+    if (!e->tail) {
+        Node copy = {PRIM_MAP, .n_in = 1, .expr = {1, &(Instr){OP_LOAD}}};
+        Tensor ends[] = {*sums, *job->out};
+        run_map(e, &(Job){&copy, box, ends, &ends[1]}, box, registers);
+        return;
+    }
     Tensor tensors[MAX_OPERANDS + 2];
-    int count = e->tail ? job->node->n_in : 0;
+    int count = job->node->n_in;
     memcpy(tensors, job->in, count * sizeof *tensors);
     tensors[count] = *sums;
     tensors[count + 1] = *job->out;
-    run_map(e, &(Job){e->tail ? job->node : &plain_copy, box, tensors, &tensors[count + 1]}, box, registers);
+    run_map(e, &(Job){job->node, box, tensors, &tensors[count + 1]}, box, registers);
 }

@@ -71,13 +71,11 @@ static void fill_class(const Job *job, const PixelClass *class) {
     Blocks blocks = first_block(job->box, s->block_rows);
     do {
         Lookahead lookahead = plan_fetching(job, &windows, blocks);
-        LeftOperand left = {s->is_matrix ? job->in : NULL,
-                            scratch.rows,
-                            rows_of(&blocks.block),
-                            class->first_tap,
-                            class->n_taps,
-                            &lookahead};
-        if (!s->is_matrix) point_block(&windows, job->in, s->geometry.zeros, &blocks.block, scratch.rows);
+        LeftOperand left = {NULL, scratch.rows, rows_of(&blocks.block), class->first_tap, class->n_taps, &lookahead};
+        if (s->is_matrix)
+            left.matrix = job->in;
+        else
+            point_block(&windows, job->in, s->geometry.zeros, &blocks.block, scratch.rows);
         if (s->sums_apart) {
             fill_apart(job, &blocks.block, &left, &scratch);
             continue;

@@ -294,8 +294,7 @@ static bool try_depth_first(Schedule *s, int64_t to_beat) {
     return false;
 }
 
-/* ---- Slight jobs, such as a batch norm's statistics or a small pack, would break the chains that they fall into ----
- */
+/* ---- Slight jobs, like a batch norm's statistics, would break the chains that they fall into ---- */
 
 static int64_t largest_tensor(const Node *node) {
     int64_t bytes = node_bytes(node);
