@@ -57,6 +57,15 @@ static bool halve_matmul(Graph *g, Node *node, int half) {
     return true;
 }
 
+/* A solver may need a copy of its input, which should not be all of it for each part. */
+static void crop_input(Graph *g, Node *conv, int axis) {
+    Box all = whole_box(&conv->shape);
+    Span read = needed_box(conv, 0, &all).axis[axis];
+    if (!length(read)) return;
+    conv->in[0] = part_of(g, conv->in[0], axis, read);
+    conv->conv.taps[axis - 1].pad += read.lo;
+}
+
 static bool halve_conv(Graph *g, Node *node, int half) {
     enum { THIN = 16 };
     int axis, last = node->shape.rank - 1;
@@ -76,6 +85,7 @@ static bool halve_conv(Graph *g, Node *node, int half) {
     Span span = half_of(conv->taps[axis].size, half);
     node->in[1] = part_of(g, node->in[1], axis, span);
     keep_taps(&conv->taps[axis], span);
+    if (conv->direction == CONV_FORWARD) crop_input(g, node, axis + 1);
     return true;
 }
 
