@@ -106,7 +106,7 @@ static void run_map(const Epilogue *e, const Job *job, const Box *box, void *reg
     int first = job->node->n_core, result = (int)(job->out - job->in), count = result + 1 - first;
     Tensor tensors[MAX_OPERANDS + 2];
     /* What the Finish took care of would only cut the lines short. */
-    for (int i = first; i <= result; i++) tensors[i - first] = i == e->bias ? *job->out : job->in[i];
+    for (int i = 0; i < count; i++) tensors[i] = first + i == e->bias ? *job->out : job->in[first + i];
     Box rest = *box;
     int across = innermost(&rest, job->out);
     int64_t columns = across < 0 ? 1 : take_longest_line(&rest, across, tensors, count);
