@@ -32,6 +32,9 @@ endif
 
 environment = ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB=']
 
+# Resident memory would be the sanitizer's or the emulator's, and an emulator keeps a record of each page of a mapping.
+left_out = meson.is_cross_build() ? ['endurance', 'large'] : get_option('b_sanitize') != 'none' ? ['endurance'] : []
+
 # Tests may also sketch graphs, and run them against the reference.
 differential = static_library('differential', 'differential/layer_moves.c', 'differential/plain_moves.c',
                               'differential/random_graph.c', 'differential/sketch.c', 'differential/trial.c',
@@ -43,7 +46,7 @@ foreach name : c_tests
   if meson.is_cross_build() and name == 'random'
     # Under an emulator it cannot start itself anew.
     test(name, program, args: ['seeds', '0', '200'], timeout: 600, env: environment)
-  elif not meson.is_cross_build() or name not in ['endurance', 'large'] # whose memory would be the emulator's
+  elif name not in left_out
     test(name, program, protocol: 'tap', timeout: 600, env: environment)
   endif
 endforeach

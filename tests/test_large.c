@@ -73,7 +73,7 @@ static void try_stretched(Pool *pool, uint64_t seed) {
 
 static void ports_may_span_billions_of_elements(void **state) {
     USE_POOL;
-    for (uint64_t seed = 0; seed < (getenv("SNUG_LARGE") ? 2000 : 200); seed++) {
+    for (uint64_t seed = 0; seed < (getenv("SNUG_LARGE") ? 2000 : SEEDS(200)); seed++) {
         Pool *own = pool_child(pool);
         set_place(pool, pool_printf(pool, "seed %d", (int)seed));
         try_stretched(own, seed);

@@ -9,7 +9,7 @@
 #include "differential/trial.h"
 #include "formats/json_text.h"
 
-enum { USUAL_COUNT = 1000, PATIENCE_SECONDS = 300, MOST_FAILURES = 5, HEAP_BYTES = 128 << 20 };
+enum { USUAL_COUNT = SEEDS(1000), PATIENCE_SECONDS = 300, MOST_FAILURES = 5, HEAP_BYTES = 128 << 20 };
 
 /* Tries a file if one is named, and otherwise the seed's own graph. */
 static int try_graph(const char *path, uint64_t seed) {

@@ -13,6 +13,13 @@
 
 #include "base/pool.h"
 
+/* How many of a test's seeds to try: sanitizers make each ten times as slow. */
+#ifdef IS_SANITIZED
+#define SEEDS(count) ((count) / 5)
+#else
+#define SEEDS(count) (count)
+#endif
+
 static snug_error pool_error __attribute__((unused));
 
 static inline int create_test_pool(void **state) { return (*state = pool_create(NULL)) ? 0 : -1; }

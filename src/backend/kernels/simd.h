@@ -7,12 +7,12 @@
 
 #include "backend/kernels/kernels.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
-/* Unrolled kernels take minutes to instrument for a sanitizer, and touch the same bytes. */
+/* Inlined and unrolled kernels take minutes to instrument for a sanitizer, and touch the same bytes. */
 #ifdef IS_SANITIZED
+#define INLINE static inline
 #define UNROLL
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
