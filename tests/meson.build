@@ -33,7 +33,8 @@ endif
 environment = ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB=']
 
 # Resident memory would be the sanitizer's or the emulator's, and an emulator keeps a record of each page of a mapping.
-left_out = meson.is_cross_build() ? ['endurance', 'large'] : get_option('b_sanitize') != 'none' ? ['endurance'] : []
+left_out = get_option('b_sanitize') != 'none' ? ['endurance'] : []
+left_out += meson.is_cross_build() ? ['endurance', 'large'] : []
 
 # Tests may also sketch graphs, and run them against the reference.
 differential = static_library('differential', 'differential/layer_moves.c', 'differential/plain_moves.c',
