@@ -55,7 +55,7 @@ const Cpu *detect_cpu(Pool *pool, const char *isa, int threads) {
         .memory_bandwidth = 20e9,
         .peer_bandwidth = 12e9,
         .task_seconds = 0.15e-6,
-        .barrier_seconds = 0.4e-6,
+        .barrier_seconds = 1.5e-6, /* with the stalls that follow one */
         .fork_seconds = 2e-6,
     };
     return cpu;

@@ -244,7 +244,7 @@ typedef struct {
     /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN. One of x's strides is 1. */
     void (*fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
     float (*softmax)(const float *x, float *y, int64_t count, bool logarithm); /* returns the largest of x */
-    void (*standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon);
+    void (*standardise)(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre, float epsilon);
 
     /* Turns a block of scores into weights, and shrinks the totals and sums so far to match any new maximum. */
     void (*weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);

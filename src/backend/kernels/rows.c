@@ -94,38 +94,29 @@ float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm) {
     return most;
 }
 
-/* A short row stays in registers, and has no branch to keep the processor from overlapping it with the next. */
-INLINE void standardise_short(const float *x, float *y, int vectors, int last, bool centre, float epsilon) {
-    vf32 row[CHAINS], squares = splat(0);
-    float per_element = 1 / (float)((vectors - 1) * LANES + last);
-    UNROLL for (int j = 0; j < vectors; j++) row[j] =
-        j < vectors - 1 ? load(x + j * LANES) : load_first(x + j * LANES, last);
-    /* The second pass takes out the rounding error of the first. */
-    UNROLL for (int pass = 0; pass < 2; pass++) {
-        if (!centre) break;
-        vf32 sum = row[0];
-        UNROLL for (int j = 1; j < vectors; j++) sum += row[j];
-        float mean = combine_lanes(OP_ADD, sum) * per_element;
-        UNROLL for (int j = 0; j < vectors; j++) row[j] -= mean;
-        row[vectors - 1] = blend(lane_numbers() < last, row[vectors - 1], splat(0));
+/* Each pass goes through several rows, so that one row's sum need not wait for another's. */
+void KERNEL(standardise)(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre,
+                         float epsilon) {
+    enum { ROWS = 8 };
+    double per_element = 1 / (double)count;
+    for (int64_t first = 0; first < rows; first += ROWS) {
+        const float *x = (const float *)from->data + first * from->row_stride;
+        float *y = (float *)to->data + first * to->row_stride, means[ROWS] = {0}, fine[ROWS] = {0}, scales[ROWS];
+        int64_t n = min64(ROWS, rows - first), stride = from->row_stride;
+        for (int i = 0; centre && i < n; i++)
+            means[i] = (float)(fold_row(OP_ADD, PLAIN, x + i * stride, NULL, count, 0) * per_element);
+        for (int i = 0; i < n; i++) {
+            double variance = fold_row(OP_ADD, SQUARED, x + i * stride, NULL, count, means[i]) * per_element;
+            /* The mean's rounding error matters only where the mean dwarfs the spread. */
+            if (means[i] * means[i] > variance) {
+                double rest = fold_row(OP_ADD, PLAIN, x + i * stride, NULL, count, means[i]) * per_element;
+                variance = fmax(variance - rest * rest, 0);
+                fine[i] = (float)rest;
+            }
+            scales[i] = (float)variance + epsilon;
+        }
+        for (int i = 0; i < n; i++) scales[i] = 1 / sqrtf(scales[i]);
+        for (int i = 0; i < n; i++)
+            shift_and_scale(x + i * stride, y + i * to->row_stride, count, means[i], fine[i], scales[i]);
     }
-    UNROLL for (int j = 0; j < vectors; j++) squares = multiply_add(row[j], row[j], squares);
-    float scale = 1 / sqrtf(combine_lanes(OP_ADD, squares) * per_element + epsilon);
-    UNROLL for (int j = 0; j < vectors - 1; j++) store(y + j * LANES, row[j] * scale);
-    store_first(y + (vectors - 1) * LANES, last, row[vectors - 1] * scale);
-}
-
-void KERNEL(standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon) {
-    UNROLL for (int vectors = 1; vectors <= CHAINS; vectors++) {
-        if (count > vectors * LANES) continue;
-        standardise_short(x, y, vectors, (int)count - (vectors - 1) * LANES, centre, epsilon);
-        return;
-    }
-    double per_element = 1 / (double)count, fine = 0;
-    float mean = centre ? (float)(fold_row(OP_ADD, PLAIN, x, NULL, count, 0) * per_element) : 0;
-    double variance = fold_row(OP_ADD, SQUARED, x, NULL, count, mean) * per_element;
-    /* The mean's rounding error matters only where the mean dwarfs the spread. */
-    if (mean * mean > variance) fine = fold_row(OP_ADD, PLAIN, x, NULL, count, mean) * per_element;
-    variance = variance > fine * fine || isnan(variance) ? variance - fine * fine : 0;
-    shift_and_scale(x, y, count, mean, (float)fine, 1 / sqrtf((float)variance + epsilon));
 }

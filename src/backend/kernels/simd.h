@@ -199,4 +199,4 @@ void KERNEL(fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, flo
 void KERNEL(weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);
 void KERNEL(scale_columns)(float *x, int64_t rows, int64_t width, const float *factors);
 float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm);
-void KERNEL(standardise)(const float *x, float *y, int64_t count, bool centre, float epsilon);
+void KERNEL(standardise)(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre, float epsilon);

@@ -27,12 +27,17 @@ static Cost cost(const Node *node, const Box *box) {
     return (Cost){CYCLE * (double)(rows_of(box) * per_row) + tail_seconds(epilogue, box), workspace.bytes};
 }
 
-static void normalise(const Kernels *kernels, const Node *node, const float *x, float *y) {
+static void normalise(const Kernels *kernels, const Node *node, const Matrix *to, const Matrix *from, int64_t rows) {
     NormKind kind = node->norm.kind;
-    if (kind == NORM_LAYER || kind == NORM_RMS)
-        kernels->standardise(x, y, last_extent(node), kind == NORM_LAYER, node->norm.epsilon);
-    else if (gives_zeros(node->norm.guard, kernels->softmax(x, y, last_extent(node), kind == NORM_LOG_SOFTMAX)))
-        memset(y, 0, last_extent(node) * sizeof *y);
+    if (kind == NORM_LAYER || kind == NORM_RMS) {
+        kernels->standardise(to, from, rows, last_extent(node), kind == NORM_LAYER, node->norm.epsilon);
+        return;
+    }
+    for (int64_t row = 0; row < rows; row++) {
+        float *x = (float *)from->data + row * from->row_stride, *y = (float *)to->data + row * to->row_stride;
+        if (gives_zeros(node->norm.guard, kernels->softmax(x, y, last_extent(node), kind == NORM_LOG_SOFTMAX)))
+            memset(y, 0, last_extent(node) * sizeof *y);
+    }
 }
 
 static bool run(const Job *job) {
@@ -45,11 +50,10 @@ static bool run(const Job *job) {
                                   : *job->out;
         Runs runs = first_run(&blocks.block, (Tensor[]){*job->in, out}, 2);
         do {
-            const float *x = floats_at(job->in, offset_at(job->in, &runs.at));
-            float *y = floats_at(&out, offset_at(&out, &runs.at));
-            for (int64_t row = 0; row < runs.rows; row++)
-                normalise(epilogue->kernels, job->node, x + row * job->in->strides[runs.axis],
-                          y + row * out.strides[runs.axis]);
+            normalise(epilogue->kernels, job->node,
+                      &(Matrix){floats_at(&out, offset_at(&out, &runs.at)), out.strides[runs.axis]},
+                      &(Matrix){floats_at(job->in, offset_at(job->in, &runs.at)), job->in->strides[runs.axis]},
+                      runs.rows);
         } while (next_run(&runs));
         if (scratch.rows)
             run_tail_from(epilogue, job, &out, &blocks.block, scratch.registers);
