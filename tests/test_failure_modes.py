@@ -142,6 +142,15 @@ def test_the_halves_of_a_long_sum_take_every_term_once(result, rng, body, x, w):
     result(body, rng.standard_normal(x, np.float32), "--verify", w=rng.standard_normal(w, np.float32))
 
 
+@pytest.mark.parametrize("spread", [0, 3])
+def test_attention_over_half_a_million_keys(result, rng, spread):
+    keys = np.linspace(0, spread, 500_000, dtype=np.float32)[None]  # so that the largest score keeps rising
+    values = (0.1 + spread * rng.random((500_000, 2))).astype(np.float32)
+    y = result("s = MatMul(x, k) p = Softmax(s) y = MatMul(p, v)", ones(16, 1), k=keys, v=values)
+    weights = np.exp(keys.astype(float))
+    np.testing.assert_allclose(y, ones(16, 1) * (weights @ values / weights.sum()), rtol=1e-5)
+
+
 @pytest.mark.parametrize("batch", [1, 2])
 def test_a_bias_and_a_weight_gradient_of_many_pixels(run, tmp_path, rng, batch):
     x = rng.uniform(0, 1, (batch, 2_200_002, 1)).astype(np.float32)

@@ -8,6 +8,12 @@
 
 enum { KEY_BLOCK = 192 };
 
+/* Beyond so many blocks, rounding errors would add up. The sums and totals so far are then set aside, in further rows
+ * of the sums, where they shrink with them. */
+enum { MOST_BLOCKS = 128 };
+
+static bool sets_aside(const Node *node) { return key_count(node) > MOST_BLOCKS * KEY_BLOCK; }
+
 typedef struct {
     Epilogue scores, epilogue;
     int64_t key_step;
@@ -31,9 +37,10 @@ static int64_t queries_per_panel(const Node *node, const Box *box) {
 static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspace) {
     const Attention *s = state_of(node);
     int64_t width = queries_per_panel(node, box);
-    Scratch scratch = {TAKE(workspace, float, last_extent(node->in[QUERIES]) * width), {.columns = last_extent(node)}};
+    Scratch scratch = {TAKE(workspace, float, last_extent(node->in[QUERIES]) * width),
+                       {.columns = sets_aside(node) ? 2 * last_extent(node) + 1 : last_extent(node)}};
     scratch.softmax.scores = TAKE(workspace, float, s->key_step *width);
-    scratch.softmax.sums = TAKE(workspace, float, last_extent(node) * width);
+    scratch.softmax.sums = TAKE(workspace, float, scratch.softmax.columns *width);
     scratch.softmax.most = TAKE(workspace, float, width);
     scratch.softmax.total = TAKE(workspace, float, width);
     scratch.staged = TAKE(workspace, float, s->key_step *last_extent(node));
@@ -103,7 +110,7 @@ static void add_values(const Job *job, const Scratch *scratch, Shape at, Span ke
     const Attention *s = state_of(job->node);
     int64_t width = softmax->width;
     Matrix v = stage_values(job, scratch, at, keys);
-    s->scores.kernels->gemm(&(Gemm){softmax->columns, width, 1, length(keys), v.data, .a_row = v.row_stride,
+    s->scores.kernels->gemm(&(Gemm){last_extent(job->node), width, 1, length(keys), v.data, .a_row = v.row_stride,
                                     .a_step = v.column_stride, .b = softmax->scores, .b_step = width,
                                     .c = softmax->sums, .c_row = width,
                                     .finish = {NULL, keys.lo ? softmax->sums : NULL, width, -INFINITY, INFINITY}});
@@ -127,9 +134,26 @@ static void store_result(const Job *job, const OnlineSoftmax *softmax, const Sha
     float if_hidden = gives_zeros(guard, -INFINITY) ? 0 : NAN, if_nan = gives_zeros(guard, NAN) ? 0 : NAN;
     for (float *total = softmax->total; total < softmax->total + queries; total++)
         *total = *total > 0 ? 1 / *total : *total == 0 ? if_hidden : if_nan;
-    s->scores.kernels->scale_columns(softmax->sums, softmax->columns, softmax->width, softmax->total);
+    s->scores.kernels->scale_columns(softmax->sums, last_extent(job->node), softmax->width, softmax->total);
     Matrix to = transposed_at(job, job->out, at);
-    s->scores.kernels->copy(&to, &(Matrix){softmax->sums, softmax->width, 1}, softmax->columns, queries);
+    s->scores.kernels->copy(&to, &(Matrix){softmax->sums, softmax->width, 1}, last_extent(job->node), queries);
+}
+
+static void pour(float *from, float *to, int64_t count) {
+    for (int64_t i = 0; i < count; i++) to[i] += from[i], from[i] = 0;
+}
+
+static void set_aside(const OnlineSoftmax *softmax, int64_t block, bool is_last) {
+    int64_t count = softmax->columns / 2 * softmax->width;
+    float *sums = softmax->sums + count, *total = sums + count;
+    if (!block) memset(sums, 0, (count + softmax->width) * sizeof *sums);
+    if (is_last) {
+        pour(sums, softmax->sums, count);
+        pour(total, softmax->total, softmax->width);
+    } else if (block % MOST_BLOCKS == 0) {
+        pour(softmax->sums, sums, count);
+        pour(softmax->total, total, softmax->width);
+    }
 }
 
 static void fill_panel(const Job *job, Scratch *scratch, const Shape *at, int64_t queries) {
@@ -141,6 +165,7 @@ static void fill_panel(const Job *job, Scratch *scratch, const Shape *at, int64_
         find_scores(job, scratch, *at, queries, keys);
         s->scores.kernels->weigh_keys(&scratch->softmax, length(keys), key == 0);
         add_values(job, scratch, *at, keys);
+        if (sets_aside(job->node)) set_aside(&scratch->softmax, key / s->key_step, keys.hi == count);
     }
     store_result(job, &scratch->softmax, at, queries);
 }
