@@ -188,7 +188,7 @@ static bool add_sweep(Pool *pool, const Course *course, Stream *stream, int64_t 
                         chain, chain->end - chain->first, chain->banding.axis};
         if (!find_ranges(&s, rows)) return false;
         simulate(&s);
-        sweep.bands = s.bands;
+        sweep.bands = s.bands ? s.bands : NEW(pool, Band, 0); /* loops add its count to it */
         sweep.n_bands = s.n_bands;
     }
     APPEND(pool, stream->sweeps, stream->n_sweeps, sweep);
