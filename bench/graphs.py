@@ -45,19 +45,23 @@ def ones(size: int, dtype: str) -> np.ndarray:
 
 
 def on_snug(path: Path) -> Run:
-    """Through the C API, since `import snug` would allocate the outputs of each run."""
+    ops = json.loads(path.read_text())["graph"]
+    dtypes = {str(t["id"]): t["dtype"] for op in ops for t in op["inputs"] + op["outputs"]}
+    return through_c(path, lambda name, size: ones(size, dtypes[name]))
+
+
+def through_c(path: Path, memory_for: Callable[[str, int], np.ndarray]) -> Run:
+    """`import snug` would allocate the outputs of each run. `memory_for` gets each port's name and bytes."""
     lib = C.CDLL(os.environ.get("SNUG_LIBRARY", "libsnug.so"))
     lib.snug_input.restype = lib.snug_output.restype = C.POINTER(C.c_char_p)  # a tensor begins with its name
     lib.snug_tensor_bytes.restype = C.c_size_t
     graph, program = C.c_void_p(), C.c_void_p()
     assert not lib.snug_graph_load(bytes(path), C.byref(graph), None)
     assert not lib.snug_compile(graph, None, C.byref(program), None)
-    ops = json.loads(path.read_text())["graph"]
-    dtypes = {str(t["id"]).encode(): t["dtype"] for op in ops for t in op["inputs"] + op["outputs"]}
 
     def ports(tensor: Callable, count: int) -> Any:
         tensors = [tensor(program, C.c_size_t(i)) for i in range(count)]
-        buffers = [ones(lib.snug_tensor_bytes(t), dtypes[t[0]]) for t in tensors]
+        buffers = [memory_for(t[0].decode(), lib.snug_tensor_bytes(t)) for t in tensors]
         pointers: Any = (C.c_void_p * count)(*(buffer.ctypes.data for buffer in buffers))
         pointers.buffers = buffers  # keeps them alive
         return pointers
