@@ -9,6 +9,7 @@ $SNUG_LIBRARY.
 import argparse
 import ctypes as C
 import json
+import math
 import os
 import statistics
 import time
@@ -74,11 +75,14 @@ def through_c(path: Path, memory_for: Callable[[str, int], np.ndarray]) -> Run:
 
 
 def least_seconds(run: Run, budget: float) -> float:
+    """The first run warms up, unless it is long."""
     times: list[float] = []
-    while sum(times[1:]) < budget and sum(times) < LONG_RUN:
-        start = time.perf_counter()
+    deadline = math.inf
+    while (start := time.perf_counter()) < deadline:
         run()
         times.append(time.perf_counter() - start)
+        if len(times) == 1:
+            deadline = start + times[0] + min(budget, LONG_RUN - times[0])
     return min(times)
 
 
