@@ -22,6 +22,7 @@ from isolated import isolated
 
 # Unbound threads may start out on one core, where a short run takes milliseconds. OpenMP reads this as it is loaded.
 os.environ.setdefault("OMP_PROC_BIND", "true")
+import onednn_graph  # noqa: E402
 
 LONG_RUN = 2  # seconds, beside which warming up hardly shows
 Run = Callable[[], object]
@@ -29,8 +30,6 @@ Engine = Callable[[Path], Run]
 
 
 def on_onednn(path: Path) -> Run:
-    import onednn_graph
-
     compiled = onednn_graph.Compiled(json.loads(path.read_text()))
     for view in compiled.inputs.values():
         view[...] = 1
@@ -38,8 +37,6 @@ def on_onednn(path: Path) -> Run:
 
 
 def ones(size: int, dtype: str) -> np.ndarray:
-    import onednn_graph
-
     memory = onednn_graph.aligned(size)
     memory.view(onednn_graph.DTYPES.get(dtype, (0, np.uint8))[1])[...] = 1
     return memory
