@@ -1,5 +1,8 @@
 """Quantised products, against the same arithmetic in float64."""
 
+import os
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -121,6 +124,24 @@ def test_weights_stay_narrow(onnx_file, run, snug, rng, kind, axis, block, trans
     assert relative_error(run(path, {"x": x}, "--solver", "reference")["y"], x @ weights) < 1e-6
     lines = snug("dump", path, "--shape", f"x={rows}x192").stdout.splitlines()
     assert int(next(line for line in lines if line.startswith("persistent")).split()[-2]) < 2.5 * weights.size
+
+
+@pytest.mark.parametrize("product", ["matmul", "transposed", "pointwise", "wide", "batched_even"])
+@pytest.mark.parametrize("isa", ISAS[:2])
+def test_bf16_products_sum_in_f32(onnx_file, run, snug, rng, product, isa):
+    more = {
+        "wide": ("Conv<pads = [1, 0, 2, 1], strides = [2, 1]>", (2, 18, 9, 9), (20, 18, 3, 3), 0),
+        "batched_even": ("MatMul", (3, 19, 34), (3, 34, 20), 2),
+    }
+    op, x_shape, w_shape, _ = (PRODUCTS | more)[product]
+    x, w = (rng.normal(0, 1, shape).astype(ml_dtypes.bfloat16) for shape in (x_shape, w_shape))
+    text = f"""g (float{list(x_shape)} x) => (float[] y) {{
+        n = Cast<to = 16>(x)  a = Cast<to = 1>(n)  b = Cast<to = 1>(w)  p = {op}(a, b)  y = Relu(p) }}"""
+    path = onnx_file(text, w=w)
+    wanted = np.maximum(in_doubles(op, x.astype(float), w.astype(float)), 0)
+    assert relative_error(run(path, {"x": x.astype(np.float32)}, "--isa", isa)["y"], wanted) < 1e-6
+    is_native = isa == "avx512" and "avx512_bf16" in Path("/proc/cpuinfo").read_text() and "SNUG_ISA" not in os.environ
+    assert not is_native or "by bf16_" in snug("dump", path, "--after", "operands").stdout
 
 
 def test_blocks_narrower_than_a_vector_are_widened_ahead(onnx_file, run, rng):

@@ -1,5 +1,6 @@
 """Attention and norms in the ways that exporters spell them, against onnx's reference evaluator."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -126,3 +127,29 @@ QUOTIENT = "r = Sqrt(e) y = Div(c, r)"
 def test_spelled_out_norms(check, rng, body, found):
     text = check(body, {"x": rng.normal(1, 1, (37, 37)).astype(np.float32)}).lower()
     assert [name for name in ("layer norm", "rms norm") if name in text] == [found] * bool(found)
+
+
+def test_attention_in_bf16(onnx_file, run, rng):
+    inputs = {name: x.astype(ml_dtypes.bfloat16).astype(np.float32) for name, x in operands(rng, 70, 202).items()}
+    q, k, v = (inputs[name] for name in "qkv")
+    text = f"""g (float{list(q.shape)} q, float{list(k.shape)} k, float{list(v.shape)} v) => (bfloat16[] y) {{
+        a = Cast<to = 16>(q)  b = Cast<to = 16>(k)  c = Cast<to = 16>(v)  t = Transpose<perm = [0, 1, 3, 2]>(b)
+        s = MatMul(a, t)  w = Softmax(s)  y = MatMul(w, c) }}"""
+    weights = np.exp(q.astype(float) @ k.swapaxes(2, 3))
+    path = onnx_file(text)
+    got = run(path, {"q": q, "k": k, "v": v})["y"]
+    assert relative_error(got, weights / weights.sum(3, keepdims=True) @ v) < 2**-7
+
+
+def test_masks_positions_and_ranks_have_solvers(onnx_file, run, snug, rng):
+    text = """g (int64[3, 200] ids, float[3, 200] scores) => (int64[] positions, float[] sums, int64[] best) {
+        padding = Equal(ids, one)  kept = Not(padding)  mask = Cast<to = 7>(kept)  counts = CumSum(mask, one)
+        masked = Mul(counts, mask)  positions = Add(masked, one)  sums = CumSum(scores, one)
+        values, best = TopK(scores, k) }"""
+    path = onnx_file(text, one=np.array(1), k=np.array([50]))
+    ids, scores = rng.integers(0, 4, (3, 200)), rng.integers(-9, 9, (3, 200)).astype(np.float32)
+    got = run(path, {"ids": ids, "scores": scores})
+    np.testing.assert_array_equal(got["positions"], np.cumsum(ids != 1, 1) * (ids != 1) + 1)
+    np.testing.assert_array_equal(got["sums"], np.cumsum(scores, 1))
+    np.testing.assert_array_equal(got["best"], np.argsort(-scores, 1, kind="stable")[:, :50])
+    assert "by reference" not in snug("dump", path, "--after", "operands").stdout

@@ -37,6 +37,7 @@ const char *pass_name(int index) { return index < COUNT(passes) ? passes[index].
 static Graph *lower(Pool *pool, Source source, const Preferences *preferences, int count) {
     Graph *g = source.make(pool, source.context);
     g->is_exact = preferences->exact;
+    g->multiplies_bf16 = preferences->cpu->kernels->multiplies_bf16();
     for (int i = 0; i < count; i++) {
         if (passes[i].run == insert_copies && source.recomputes) recompute_maps(g);
         passes[i].run ? passes[i].run(g) : passes[i].choose(g, preferences);

@@ -132,12 +132,16 @@ static bool take_rounding(Matcher *m) {
 
 static bool take_terms(Matcher *m) {
     int at = follow(m, OP_SUB), *count = &m->plan.rescaling.n_terms;
-    if (at < 0 || !loaded(m, at) || !has_dense_rows(loaded(m, at)) || *count == MAX_TERMS) return false;
+    if (at < 0 || m->instrs[at].dtype != SNUG_S32 || !loaded(m, at) || !has_dense_rows(loaded(m, at)) ||
+        *count == MAX_TERMS)
+        return false;
     m->plan.terms[(*count)++] = (int)m->instrs[at].imm.i;
     return true;
 }
 
-static bool take_conversion(Matcher *m) { return follow_cast(m, SNUG_F32) && stage_for(m, OPENED) == 0; }
+static bool take_conversion(Matcher *m) {
+    return (m->instrs[m->done].dtype == SNUG_F32 || follow_cast(m, SNUG_F32)) && stage_for(m, OPENED) == 0;
+}
 
 static bool try_rule(Matcher *m, bool (*rule)(Matcher *)) {
     Matcher trial = *m;

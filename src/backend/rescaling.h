@@ -1,4 +1,4 @@
-/* The start of an epilogue on integer sums, in the form that the byte kernels do in registers. */
+/* The start of an epilogue on s32 or f32 sums, in the form that the byte kernels do in registers. */
 #pragma once
 
 #include "backend/elementwise.h"

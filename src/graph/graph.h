@@ -170,6 +170,7 @@ typedef struct {
     Port *inputs, *outputs;
     int n_inputs, n_outputs;
     bool is_exact;               /* as in snug_options */
+    bool multiplies_bf16;        /* the processor has an instruction for that */
     bool is_swept;               /* no node has been added or replaced since sweep() */
     const char *origin;          /* given to the nodes that are being added */
     struct Evaluated *evaluated; /* what evaluate() has worked out */
@@ -184,6 +185,11 @@ static inline bool is_step(const Node *node) { return node->prim >= PRIM_MAP; }
 static inline int64_t last_extent(const Node *x) { return x->shape.rank ? x->shape.dim[x->shape.rank - 1] : 1; }
 static inline bool has_narrow_weights(const Node *x) {
     return x->prim == PRIM_MATMUL && x->in[0]->dtype == SNUG_F32 && x->in[WEIGHTS]->dtype != SNUG_F32;
+}
+/* Whether a matmul or a convolution takes both operands as they are, four bytes to a lane. */
+static inline bool multiplies_quads(const Node *x) {
+    if (x->prim != PRIM_MATMUL && (x->prim != PRIM_CONV || x->conv.direction == CONV_BACKWARD_WEIGHTS)) return false;
+    return is_int8(x->in[0]->dtype) ? x->in[1]->dtype == SNUG_S8 : x->in[0]->dtype == SNUG_BF16;
 }
 static inline int64_t key_count(const Node *node) { return node->in[KEYS]->shape.dim[node->attention.axis]; }
 static inline int64_t node_bytes(const Node *node) { return bytes_of(node->dtype, volume(&node->shape)); }

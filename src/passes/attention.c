@@ -37,7 +37,10 @@ static bool only_rounds(const Expr *expr) {
     return true;
 }
 
-static bool is_float_product(const Node *x) { return x->prim == PRIM_MATMUL && x->in[1]->dtype == SNUG_F32; }
+static bool is_float_product(const Node *x) {
+    return x->prim == PRIM_MATMUL && is_float(x->in[0]->dtype) && x->in[0]->dtype == x->in[1]->dtype &&
+           !is_rare(x->in[0]->dtype);
+}
 
 static bool is_attention(const Node *product) {
     if (!is_float_product(product) || product->constant || !volume(&product->shape)) return false;
@@ -74,6 +77,7 @@ static Value join_steps(Graph *g, const Node *product) {
     in[QUERIES] = unscaled(g, scores->in[0], &node.attention.scale);
     in[KEYS] = move_axis(g, unscaled(g, scores->in[1], &node.attention.scale), last, last - 1);
     in[VALUES] = product->in[1];
+    for (int i = QUERIES; i <= VALUES; i++) in[i] = cast(g, in[i], SNUG_F32);
     if (!take_scale(&scores->expr, &node.attention.scale)) node.attention.scores = adopt_epilogue(g, &node, scores);
     node.n_core = node.n_in;
     node.expr = adopt_epilogue(g, &node, product);

@@ -90,11 +90,9 @@ static bool may_take_in(const Fusion *f, const Node *map, int operand) {
         return false;
     if (x->prim == PRIM_MAP) return true;
     if (is_int8(x->dtype) && !is_int8(map->dtype)) return false; /* its readers widen bytes as cheaply */
-    /* An epilogue runs in place on what the step stored, unless that is a norm or a product of bytes. */
-    bool multiplies_bytes = x->prim >= PRIM_MATMUL && is_int8(x->in[0]->dtype) && x->in[1]->dtype == SNUG_S8 &&
-                            (x->prim != PRIM_CONV || x->conv.direction != CONV_BACKWARD_WEIGHTS);
+    /* An epilogue runs in place on what the step stored, unless that is a norm or a product of quads. */
     return !f->step && dtypes[core_dtype(x)].bits == 32 &&
-           (dtypes[map->dtype].bits == 32 || multiplies_bytes || x->prim == PRIM_NORM);
+           (dtypes[map->dtype].bits == 32 || multiplies_quads(x) || x->prim == PRIM_NORM);
 }
 
 /* The latest operand goes first: it has to be computed last anyway. */

@@ -90,8 +90,8 @@ static bool can_be_read(const Value *in, int count) {
 
 static Value read_narrow(Graph *g, Value node, void *context) {
     (void)context;
-    if (node->prim != PRIM_MATMUL || node->dtype != SNUG_F32 || node->constant || !has_weights(node) ||
-        !volume(&node->shape) || last_extent(node->in[0]) < 2 || last_extent(node) < 2)
+    if (node->prim != PRIM_MATMUL || node->dtype != SNUG_F32 || node->constant || multiplies_quads(node) ||
+        !has_weights(node) || !volume(&node->shape) || last_extent(node->in[0]) < 2 || last_extent(node) < 2)
         return KEEP;
     Views views = {0};
     Value source = descend(node->in[WEIGHTS], &views), in[ZEROS + 1] = {node->in[0]};
@@ -103,4 +103,30 @@ static Value read_narrow(Graph *g, Value node, void *context) {
     return found && can_be_read(in, narrow.n_in) ? add_node(g, narrow) : KEEP;
 }
 
-void keep_weights_narrow(Graph *g) { rewrite(g, read_narrow, NULL); }
+/* The bf16 that x was widened from, or NULL. */
+static Value as_bf16(Graph *g, Value x) {
+    Views views = {0};
+    for (; views.count < MOST_VIEWS && is_view(x); x = x->in[0]) views.at[views.count++] = x;
+    if (!is_op(x, OP_CAST) || x->in[0]->dtype != SNUG_BF16) return NULL;
+    for (x = x->in[0]; views.count;) x = same_view(g, views.at[--views.count], x);
+    return x;
+}
+
+/* A convolution whose weights change is left to the f32 solvers, which take more layouts. */
+static Value multiply_bf16(Graph *g, Value node, void *context) {
+    enum { SHALLOWEST = 16 };
+    (void)context;
+    bool suits = node->prim == PRIM_MATMUL || (node->prim == PRIM_CONV && node->conv.direction == CONV_FORWARD &&
+                                               node->conv.groups == 1 && node->in[1]->constant);
+    if (!suits || node->dtype != SNUG_F32 || !volume(&node->shape)) return KEEP;
+    int64_t depth = last_extent(node->in[0]), rows = volume(&node->shape) / last_extent(node);
+    if (depth % 2 || depth < SHALLOWEST || (rows < SHALLOWEST && !node->in[1]->constant)) return KEEP;
+    Node narrow = *node;
+    narrow.in = (Value[]){as_bf16(g, node->in[0]), as_bf16(g, node->in[1])};
+    return narrow.in[0] && narrow.in[1] ? add_node(g, narrow) : KEEP;
+}
+
+void keep_weights_narrow(Graph *g) {
+    if (g->multiplies_bf16) rewrite(g, multiply_bf16, NULL);
+    rewrite(g, read_narrow, NULL);
+}

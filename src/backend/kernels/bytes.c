@@ -1,21 +1,27 @@
 /* Products of unsigned and signed bytes, four to a lane. Nothing saturates, so every instruction set gives the same
- * sums. */
+ * sums. Where a processor can multiply two bf16 to a lane, the same tiles do that. */
 #include "backend/kernels/rescale.h"
 
 typedef int16_t vi16 __attribute__((vector_size(sizeof(vf32))));
 typedef uint16_t vh16 __attribute__((vector_size(sizeof(vf32))));
 
+typedef enum { BY_WIDENING, BY_BYTES, BY_BF16 } Instruction;
+
 /* How a tile multiplies. Both are known when it is compiled. */
 typedef struct {
-    bool natively, lanewise;
+    Instruction by;
+    bool lanewise;
 } Manner;
 
-/* Without an instruction for it, the even and the odd bytes are widened and multiplied in turn. */
-INLINE vf32 add_quads(vf32 sum, vf32 a, vf32 b, bool natively) {
+/* Without an instruction for bytes, the even and the odd ones are widened and multiplied in turn. */
+INLINE vf32 add_quads(vf32 sum, vf32 a, vf32 b, Instruction by) {
 #ifdef HAS_BYTE_PRODUCTS
-    if (natively) return add_byte_products(sum, a, b);
+    if (by == BY_BYTES) return add_byte_products(sum, a, b);
 #endif
-    (void)natively;
+#ifdef HAS_BF16_PRODUCTS
+    if (by == BY_BF16) return add_bf16_products(sum, a, b);
+#endif
+    (void)by;
     vf32 even = multiply_pairs((vf32)((vh16)a & 255), (vf32)((vi16)((vh16)b << 8) >> 8));
     return (vf32)((vu32)sum + (vu32)even + (vu32)multiply_pairs((vf32)((vh16)a >> 8), (vf32)((vi16)b >> 8)));
 }
@@ -42,7 +48,7 @@ INLINE void add_products(Tile t, const ByteGemm *g, int64_t row, int rows, Manne
             if (!manner.lanewise) prefetch_next(&ahead);
             UNROLL for (int j = 0; j < t.vectors; j++) w[j] = load(b + j * LANES);
             UNROLL for (int i = 0; i < rows; i++) UNROLL for (int j = 0; j < t.vectors; j++) t.sums[i][j] =
-                add_quads(t.sums[i][j], load_quads(a[i] + k, j, manner.lanewise), w[j], manner.natively);
+                add_quads(t.sums[i][j], load_quads(a[i] + k, j, manner.lanewise), w[j], manner.by);
         } while (!manner.lanewise && (k += 4) != end);
     } while (++tap < g->tap_offsets + g->taps);
 }
@@ -54,9 +60,9 @@ INLINE void start_tile(Tile t, const ByteGemm *g, int64_t row) {
 }
 
 INLINE int tile_height(int vectors, Manner manner) {
-    return !manner.natively ? 4
-           : vectors > 2    ? 6 + (manner.lanewise && vectors == 3)
-                            : MOST_BYTE_ROWS - manner.lanewise;
+    return manner.by == BY_WIDENING ? 4
+           : vectors > 2            ? 6 + (manner.lanewise && vectors == 3)
+                                    : MOST_BYTE_ROWS - manner.lanewise;
 }
 
 INLINE void fill_tile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahead, int vectors, Manner manner) {
@@ -69,35 +75,43 @@ INLINE void fill_tile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahe
         add_products(t, g, row, t.rows - 1, manner, ahead);
     else
         add_products(t, g, row, 1, manner, ahead);
-    rescale_tile(t, g, row);
+    rescale_tile(t, g, row, manner.by != BY_BF16);
 }
 
 /* Each is a function, or the compiler would keep too much of one tile in registers for the next. */
 typedef void FillTile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahead);
 
 #if PANEL_VECTORS > 2
-#define EACH_WIDTH(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__) X(3, __VA_ARGS__) X(4, __VA_ARGS__)
+#define EACH_WIDTH(X, by, lanewise) X(by, lanewise, 1) X(by, lanewise, 2) X(by, lanewise, 3) X(by, lanewise, 4)
 #else
-#define EACH_WIDTH(X, ...) X(1, __VA_ARGS__) X(2, __VA_ARGS__)
+#define EACH_WIDTH(X, by, lanewise) X(by, lanewise, 1) X(by, lanewise, 2)
 #endif
 
 #ifdef HAS_BYTE_PRODUCTS
-#define EACH_TILE(X) EACH_WIDTH(X, 0, 0) EACH_WIDTH(X, 0, 1) EACH_WIDTH(X, 1, 0) EACH_WIDTH(X, 1, 1)
-#define IS_NATIVE HAS_BYTE_PRODUCTS
+#define EACH_BYTE_TILE(X) EACH_WIDTH(X, BY_BYTES, 0) EACH_WIDTH(X, BY_BYTES, 1)
+#define FOR_BYTES (HAS_BYTE_PRODUCTS ? BY_BYTES : BY_WIDENING)
 #else
-#define EACH_TILE(X) EACH_WIDTH(X, 0, 0) EACH_WIDTH(X, 0, 1)
-#define IS_NATIVE false
+#define EACH_BYTE_TILE(X)
+#define FOR_BYTES BY_WIDENING
 #endif
 
-#define DEFINE_TILE(vectors, natively, lanewise)                                                    \
-    static void byte_tile_##vectors##natively##lanewise(const ByteGemm *g, int64_t row, int filled, \
-                                                        Prefetcher ahead) {                         \
-        fill_tile(g, row, filled, ahead, vectors, (Manner){natively, lanewise});                    \
+#ifdef HAS_BF16_PRODUCTS
+#define EACH_BF16_TILE(X) EACH_WIDTH(X, BY_BF16, 0)
+bool KERNEL(multiplies_bf16)(void) { return HAS_BF16_PRODUCTS; }
+#else
+#define EACH_BF16_TILE(X)
+bool KERNEL(multiplies_bf16)(void) { return false; }
+#endif
+
+#define EACH_TILE(X) EACH_WIDTH(X, BY_WIDENING, 0) EACH_WIDTH(X, BY_WIDENING, 1) EACH_BYTE_TILE(X) EACH_BF16_TILE(X)
+#define DEFINE_TILE(by, lanewise, vectors)                                                                         \
+    static void tile_##by##_##lanewise##_##vectors(const ByteGemm *g, int64_t row, int filled, Prefetcher ahead) { \
+        fill_tile(g, row, filled, ahead, vectors, (Manner){by, lanewise});                                         \
     }
-#define LIST_TILE(vectors, natively, lanewise) [natively][lanewise][vectors] = byte_tile_##vectors##natively##lanewise,
+#define LIST_TILE(by, lanewise, vectors) [by][lanewise][vectors] = tile_##by##_##lanewise##_##vectors,
 
 EACH_TILE(DEFINE_TILE)
-static FillTile *const tiles_of[2][2][PANEL_VECTORS + 1] = {EACH_TILE(LIST_TILE)};
+static FillTile *const tiles_of[BY_BF16 + 1][2][PANEL_VECTORS + 1] = {EACH_TILE(LIST_TILE)};
 
 /* Tiles of two heights cover most numbers of rows exactly. */
 INLINE void multiply(const ByteGemm *g, Manner manner) {
@@ -109,13 +123,14 @@ INLINE void multiply(const ByteGemm *g, Manner manner) {
         ahead = (Prefetcher){(uintptr_t)g->upcoming, min64(g->upcoming_bytes / (tiles * steps) + 1, CACHE_LINE)};
     for (int row = 0, tall = m - tiles * (rows - 1), filled; row < m; row += filled, tall--) {
         filled = tall > 0 ? rows : (int)min64(rows - 1, m - row);
-        tiles_of[manner.natively][manner.lanewise][vectors](g, row, filled, ahead);
+        tiles_of[manner.by][manner.lanewise][vectors](g, row, filled, ahead);
         ahead.at += steps * ahead.step;
     }
 }
 
-void KERNEL(byte_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){IS_NATIVE, false}); }
-void KERNEL(byte_lanes)(const ByteGemm *gemm) { multiply(gemm, (Manner){IS_NATIVE, true}); }
+void KERNEL(byte_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){FOR_BYTES, false}); }
+void KERNEL(byte_lanes)(const ByteGemm *gemm) { multiply(gemm, (Manner){FOR_BYTES, true}); }
+void KERNEL(bf16_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){BY_BF16, false}); }
 
 /* A missing plane reads another, and is masked out. */
 INLINE void interleave(const BytePlanes *from, int planes, uint32_t *to, int64_t to_stride, int64_t rows,

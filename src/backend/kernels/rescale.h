@@ -1,4 +1,4 @@
-/* Takes a tile of integer sums through a Rescaling while it is in registers, one operation at a time. */
+/* Takes a tile of sums through a Rescaling while it is in registers, one operation at a time. */
 #pragma once
 
 #include "backend/kernels/convert.h"
@@ -96,12 +96,13 @@ INLINE void end_stage(Tile t, const RescaleStage *stage) {
         EACH_SUM (t, i, j) t.sums[i][j] -= ROUNDER - stage->zero;
 }
 
-INLINE void rescale_tile(Tile t, const ByteGemm *g, int64_t row) {
+INLINE void rescale_tile(Tile t, const ByteGemm *g, int64_t row, bool has_integers) {
     const Rescaling *r = g->rescaling;
     const RescaleStage *stage = r->stages;
-    for (int i = 0; i < r->n_terms; i++) subtract_terms(t, &g->terms[i], row);
+    for (int i = 0; has_integers && i < r->n_terms; i++) subtract_terms(t, &g->terms[i], row);
     if (r->n_stages) {
-        EACH_SUM (t, i, j) t.sums[i][j] = __builtin_convertvector((vi32)t.sums[i][j], vf32);
+        if (has_integers)
+            EACH_SUM (t, i, j) t.sums[i][j] = __builtin_convertvector((vi32)t.sums[i][j], vf32);
         run_stage(t, g, row, stage);
         while (stage + 1 < r->stages + r->n_stages) {
             end_stage(t, stage);

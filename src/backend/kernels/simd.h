@@ -181,6 +181,8 @@ void KERNEL(sparse_gemm)(const Gemm *gemm, bool keeps_zeros);
 void KERNEL(widen_weights)(const NarrowPart *part);
 void KERNEL(byte_gemm)(const ByteGemm *gemm);
 void KERNEL(byte_lanes)(const ByteGemm *gemm);
+bool KERNEL(multiplies_bf16)(void);
+void KERNEL(bf16_gemm)(const ByteGemm *gemm);
 void KERNEL(interleave_bytes)(const BytePlanes *from, uint32_t *to, int64_t to_stride, int64_t rows, int64_t columns);
 void KERNEL(group_gemm)(const GroupGemm *gemm);
 void KERNEL(group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);

@@ -127,14 +127,34 @@ static void load_queries(const Job *job, const Scratch *scratch, const Shape *at
     if (scale != 1) s->scores.kernels->scale_columns(scratch->queries, depth, width, factors);
 }
 
+static bool has_narrow_result(const Node *node) { return dtypes[node->dtype].bits < 32; }
+
+/* The epilogue cannot run in place, so it takes each panel from its sums. */
+static void narrow_result(const Job *job, const Scratch *scratch, const Shape *at, int64_t queries) {
+    const Attention *s = state_of(job->node);
+    int axis = job->node->attention.axis, last = at->rank - 1;
+    int64_t strides[MAX_RANK] = {0};
+    Box panel = *job->box;
+    for (int i = 0; i < last; i++) panel.axis[i] = (Span){at->dim[i], at->dim[i] + (i == axis ? queries : 1)};
+    strides[axis] = 1;
+    strides[last] = scratch->softmax.width;
+    run_tail_from(&s->epilogue, job, &(Tensor){scratch->softmax.sums, -at->dim[axis], strides, SNUG_F32}, &panel,
+                  scratch->registers);
+}
+
 /* A total is 0 if all keys were hidden, and NaN if the largest score was NaN or infinite. */
-static void store_result(const Job *job, const OnlineSoftmax *softmax, const Shape *at, int64_t queries) {
+static void store_result(const Job *job, const Scratch *scratch, const Shape *at, int64_t queries) {
+    const OnlineSoftmax *softmax = &scratch->softmax;
     const Attention *s = state_of(job->node);
     Guard guard = job->node->attention.guard;
     float if_hidden = gives_zeros(guard, -INFINITY) ? 0 : NAN, if_nan = gives_zeros(guard, NAN) ? 0 : NAN;
     for (float *total = softmax->total; total < softmax->total + queries; total++)
         *total = *total > 0 ? 1 / *total : *total == 0 ? if_hidden : if_nan;
     s->scores.kernels->scale_columns(softmax->sums, last_extent(job->node), softmax->width, softmax->total);
+    if (has_narrow_result(job->node)) {
+        narrow_result(job, scratch, at, queries);
+        return;
+    }
     Matrix to = transposed_at(job, job->out, at);
     s->scores.kernels->copy(&to, &(Matrix){softmax->sums, softmax->width, 1}, last_extent(job->node), queries);
 }
@@ -167,7 +187,7 @@ static void fill_panel(const Job *job, Scratch *scratch, const Shape *at, int64_
         add_values(job, scratch, *at, keys);
         if (sets_aside(job->node)) set_aside(&scratch->softmax, key / s->key_step, keys.hi == count);
     }
-    store_result(job, &scratch->softmax, at, queries);
+    store_result(job, scratch, at, queries);
 }
 
 static bool run(const Job *job) {
@@ -183,7 +203,7 @@ static bool run(const Job *job) {
         for (Shape at = head; at.dim[axis] < end; at.dim[axis] += step)
             fill_panel(job, &scratch, &at, min64(step, end - at.dim[axis]));
     } while (next_index(&heads, &head));
-    run_tail(&s->epilogue, job, job->box, scratch.registers);
+    if (!has_narrow_result(job->node)) run_tail(&s->epilogue, job, job->box, scratch.registers);
     return true;
 }
 

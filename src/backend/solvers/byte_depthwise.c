@@ -144,7 +144,7 @@ static void list_offsets(Pool *pool, Depthwise *s) {
 static const char *propose(const Problem *problem, Proposal *proposal) {
     enum { WIDEST_STRIP = 1 << 14, MOST_VECTORS = 3 };
     const Node *node = problem->node;
-    if (check_bytes(node)) return check_bytes(node);
+    if (!multiplies_quads(node) || !is_int8(node->in[0]->dtype)) return "does not multiply bytes by signed bytes";
     if (node->conv.groups != last_extent(node) || node->conv.groups != last_extent(node->in[0]))
         return "is not depthwise";
     Depthwise *s = NEW(problem->pool, Depthwise, 1);

@@ -1,10 +1,11 @@
-/* Products of 8-bit integers as GEMMs, exact in s32: convolution forward and backward data, and matmul. */
+/* Products of 8-bit integers, exact in s32, and of bf16, as GEMMs: convolution forward and backward data, and matmul.
+ * The depth of the panels counts bytes. */
 #include "backend/solvers/byte_rows.h"
 
 /* A matmul has one class of one tap. Its groups are the right operand's matrices. */
 typedef struct {
     ByteRows rows;
-    bool is_matmul;
+    bool is_matmul, is_bf16;
     int64_t *class_offsets; /* in a panel, of each class's [column term] and [quad][column][4 bytes] */
 } ByteSolver;
 
@@ -44,15 +45,39 @@ static void pack_tap(const Panels *p, const Matrix *from, int64_t columns, int64
     }
 }
 
+static uint32_t pair_of(const char *first, const char *second) {
+    uint16_t halves[2];
+    memcpy(&halves[0], first, sizeof *halves);
+    memcpy(&halves[1], second, sizeof *halves);
+    return halves[0] | (uint32_t)halves[1] << 16;
+}
+
+static void pack_bf16_tap(const Panels *p, const Matrix *from, int64_t columns, int64_t start, uint32_t *quads) {
+    int64_t pitch = round_up(columns, p->kernels->lanes), pairs = p->depth / QUAD, stride = 2 * from->column_stride;
+    uint32_t *to = quads + start / QUAD * pitch;
+    if (from->row_stride == 1 && stride % QUAD == 0) {
+        p->kernels->copy(&(Matrix){to, pitch, 1}, &(Matrix){from->data, 1, stride / QUAD}, pairs, columns);
+        return;
+    }
+    for (int64_t k = 0; k < pairs; k++, to += pitch) {
+        const char *even = (const char *)from->data + QUAD * k * from->row_stride, *odd = even + 2 * from->row_stride;
+        if (stride == 2)
+            for (int64_t j = 0; j < columns; j++) to[j] = pair_of(even + 2 * j, odd + 2 * j);
+        else
+            for (int64_t j = 0; j < columns; j++) to[j] = pair_of(even + j * stride, odd + j * stride);
+    }
+}
+
 static void pack_class(const ByteSolver *s, const Job *job, const PixelClass *class, char *corner, int64_t columns,
                        uint32_t *terms) {
     const Panels *p = panels_of(s);
     int64_t joined = s->rows.joined_taps, pitch = round_up(columns, p->kernels->lanes);
     for (int64_t tap = 0; tap < class->n_taps; tap++) {
         int64_t offset = s->is_matmul ? 0 : tap_offset(p, job->node->in[0], job->in, class->first_tap + tap);
-        Matrix from = {corner + offset, job->in->strides[p->depth_axis], job->in->strides[p->column_axis]};
-        pack_tap(p, &from, columns, tap / joined * quads_per_run(&s->rows) * QUAD + tap % joined * p->depth,
-                 terms + pitch);
+        Matrix from = {corner + offset * (1 + s->is_bf16), job->in->strides[p->depth_axis],
+                       job->in->strides[p->column_axis]};
+        (s->is_bf16 ? pack_bf16_tap : pack_tap)(
+            p, &from, columns, tap / joined * quads_per_run(&s->rows) * QUAD + tap % joined * p->depth, terms + pitch);
     }
     set_column_terms(&s->rows.product, terms, quads_of(&s->rows, class), pitch);
 }
@@ -63,8 +88,9 @@ static bool run_pack(const Job *job) {
     for (int64_t i = job->box->axis[0].lo; i < job->box->axis[0].hi; i++) {
         uint32_t *panel = (uint32_t *)job->out->data + job->out->offset + i * p->size;
         int64_t column = i % panels_per_group(p) * p->width;
-        char *corner = (char *)job->in->data + job->in->offset + column * job->in->strides[p->column_axis] +
-                       matrix_offset(s, job->node->in[0], job->in, i / panels_per_group(p));
+        int64_t first = job->in->offset + column * job->in->strides[p->column_axis] +
+                        matrix_offset(s, job->node->in[0], job->in, i / panels_per_group(p));
+        char *corner = (char *)job->in->data + first * (1 + s->is_bf16);
         memset(panel, 0, p->size * sizeof *panel);
         for (int64_t c = 0; c < geometry_in(s)->n_classes; c++)
             pack_class(s, job, &geometry_in(s)->classes[c], corner, min64(p->width, p->columns - column),
@@ -124,7 +150,7 @@ static void multiply_block_of(const Job *job, const Box *block, int64_t upcoming
     gemm->upcoming_bytes = runs.rows * upcoming_per_row;
     do {
         aim_gemm(sink, &runs.at, runs.axis, gemm);
-        panels_of(s)->kernels->byte_gemm(gemm);
+        (s->is_bf16 ? panels_of(s)->kernels->bf16_gemm : panels_of(s)->kernels->byte_gemm)(gemm);
         gemm->row_offsets += gemm->m;
         gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
     } while (next_run(&runs));
@@ -199,9 +225,12 @@ static bool run_matmul(const Job *job) {
 static const char *offer_bytes(const Problem *problem, Geometry geometry, Proposal *proposal) {
     const Node *node = problem->node;
     ByteSolver *s = NEW(problem->pool, ByteSolver, 1);
-    *s = (ByteSolver){
-        {{.geometry = geometry}}, node->prim == PRIM_MATMUL, NEW(problem->pool, int64_t, geometry.n_classes)};
+    *s = (ByteSolver){{{.geometry = geometry}},
+                      node->prim == PRIM_MATMUL,
+                      node->in[0]->dtype == SNUG_BF16,
+                      NEW(problem->pool, int64_t, geometry.n_classes)};
     Panels *p = &s->rows.product.geometry.panels;
+    p->depth *= 1 + s->is_bf16;
     offer_pack(p, panel_width(p->kernels, p->columns), proposal);
     plan_byte_rows(node, &s->rows);
     int64_t size = 0;
@@ -219,20 +248,29 @@ static const char *offer_bytes(const Problem *problem, Geometry geometry, Propos
     return plan_byte_product(problem, size / p->width, &s->rows.product, proposal);
 }
 
-static const char *propose_conv(const Problem *problem, Proposal *proposal) {
-    const char *why_not = check_bytes(problem->node);
-    return why_not ? why_not : offer_bytes(problem, geometry_of(problem), proposal);
-}
-
-static const char *propose_matmul(const Problem *problem, Proposal *proposal) {
+static const char *offer_product(const Problem *problem, Proposal *proposal) {
     static const PixelClass all = {.n_taps = 1};
     const Node *node = problem->node;
-    if (check_bytes(node)) return check_bytes(node);
+    if (node->prim == PRIM_CONV) return offer_bytes(problem, geometry_of(problem), proposal);
     int last = node->shape.rank - 1;
     int64_t depth = last_extent(node->in[0]), matrices = volume(&node->in[1]->shape) / depth / last_extent(node);
     Panels panels = {problem->cpu->kernels, matrices, 1, depth, last_extent(node), last - 1, last};
     return offer_bytes(problem, (Geometry){.classes = &all, .n_classes = 1, .panels = panels}, proposal);
 }
 
-const Solver int8_conv_solver = {"int8_conv", PRIM_CONV, .variants = 1, .revision = 1, .propose = propose_conv};
-const Solver int8_matmul_solver = {"int8_gemm", PRIM_MATMUL, .variants = 1, .propose = propose_matmul};
+static const char *propose_int8(const Problem *problem, Proposal *proposal) {
+    if (!multiplies_quads(problem->node) || !is_int8(problem->node->in[0]->dtype))
+        return "does not multiply bytes by signed bytes";
+    return offer_product(problem, proposal);
+}
+
+/* multiply_bf16() leaves only products of an even depth so, and only for a processor that has the instruction. */
+static const char *propose_bf16(const Problem *problem, Proposal *proposal) {
+    if (!multiplies_quads(problem->node) || problem->node->in[0]->dtype != SNUG_BF16) return "does not multiply bf16";
+    return offer_product(problem, proposal);
+}
+
+const Solver int8_conv_solver = {"int8_conv", PRIM_CONV, .variants = 1, .revision = 1, .propose = propose_int8};
+const Solver int8_matmul_solver = {"int8_gemm", PRIM_MATMUL, .variants = 1, .propose = propose_int8};
+const Solver bf16_conv_solver = {"bf16_conv", PRIM_CONV, .variants = 1, .propose = propose_bf16};
+const Solver bf16_matmul_solver = {"bf16_gemm", PRIM_MATMUL, .variants = 1, .propose = propose_bf16};

@@ -2,11 +2,6 @@
 
 enum { SUMS = 7168 }; /* stay in the first-level cache */
 
-const char *check_bytes(const Node *node) {
-    if (!is_int8(node->in[0]->dtype) || node->in[1]->dtype != SNUG_S8) return "does not multiply bytes by signed bytes";
-    return node->prim == PRIM_CONV && node->conv.direction == CONV_BACKWARD_WEIGHTS ? "is a weight gradient" : NULL;
-}
-
 const char *plan_byte_product(const Problem *problem, int64_t quads, ByteProduct *s, Proposal *proposal) {
     const Node *node = problem->node;
     s->flip = node->in[0]->dtype == SNUG_S8 ? RAISE : 0;

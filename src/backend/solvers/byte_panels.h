@@ -1,7 +1,7 @@
 /* What the solvers of byte products share: panels of signed weights, and the way of s32 sums through an epilogue.
  *
  * The kernels multiply unsigned by signed bytes. A signed left operand is raised by 128 as it is staged, and the first
- * row of each panel undoes that. */
+ * row of each panel undoes that. To all but the pack and the kernel, a bf16 is two unsigned bytes. */
 #pragma once
 
 #include "backend/rescaling.h"
@@ -16,9 +16,6 @@ typedef struct {
     const uint8_t *raisers; /* a panel's depth of RAISE, if the left operand is signed */
     int64_t sum_rows;       /* in a block whose epilogue has a tail */
 } ByteProduct;
-
-/* Returns why the node is not such a product, or NULL. */
-const char *check_bytes(const Node *node);
 
 /* Sets all but the geometry, whose panels must have their width. Each has a row of terms, and up to `quads` more. */
 const char *plan_byte_product(const Problem *problem, int64_t quads, ByteProduct *product, Proposal *proposal);

@@ -27,11 +27,12 @@ static Box source_box(const Node *node, const ByteRows *s, const Box *block, int
 static Staging choose_staging(const Node *node, const ByteRows *s) {
     const Geometry *g = &s->product.geometry;
     const Node *x = node->in[0];
-    bool is_usable = x->dtype == SNUG_U8 && g->panels.depth % QUAD == 0;
+    bool is_usable = x->dtype != SNUG_S8 && g->panels.depth % QUAD == 0;
     if (node->prim == PRIM_MATMUL) return is_usable ? IN_PLACE : PADDED;
     if (g->is_strided_backward) return UNFOLDED;
     Box all = whole_box(&node->shape), pixels = lifted_box(&all), padded = source_box(node, s, &pixels, 0);
-    bool is_planar = !has_dense_rows(x) && g->panels.groups == 1 && x->strides.dim[x->shape.rank - 2] == 1;
+    bool is_planar =
+        is_int8(x->dtype) && !has_dense_rows(x) && g->panels.groups == 1 && x->strides.dim[x->shape.rank - 2] == 1;
     for (int axis = DEPTH; axis <= WIDTH; axis++)
         is_usable &= contains((Span){0, g->input.dim[axis]}, padded.axis[axis]);
     if (is_usable && !is_planar) return IN_PLACE;
@@ -173,8 +174,17 @@ static void unfold_rows(const ByteRows *s, const Job *job, const Box *block, con
     list_offsets(&class->n_taps, &depth, 1, stash->tap_offsets);
 }
 
-ByteGemm stage_rows(const ByteRows *s, const Job *job, const Box *block, const PixelClass *class, int64_t group,
+static Tensor as_bytes(const Tensor *x, int rank, int64_t *strides) {
+    if (is_int8(x->dtype)) return *x;
+    for (int axis = 0; axis < rank; axis++) strides[axis] = axis == rank - 1 ? 1 : 2 * x->strides[axis];
+    return (Tensor){x->data, 2 * x->offset, strides, SNUG_U8};
+}
+
+ByteGemm stage_rows(const ByteRows *s, const Job *given, const Box *block, const PixelClass *class, int64_t group,
                     const Stash *stash) {
+    int64_t byte_strides[MAX_RANK];
+    Tensor bytes = as_bytes(given->in, block->rank, byte_strides);
+    const Job *job = &(Job){given->node, .in = &bytes};
     ByteGemm gemm = {.taps = max64(class->n_taps, 1),
                      .quads = quads_per_run(s),
                      .a = stash->bytes,

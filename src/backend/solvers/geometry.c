@@ -90,7 +90,7 @@ double covered_share(const Node *conv) {
 }
 
 const char *find_geometry(const Problem *problem, Geometry *g) {
-    if (core_dtype(problem->node) != SNUG_F32) return "is not in f32";
+    if (core_dtype(problem->node) != SNUG_F32 || multiplies_quads(problem->node)) return "is not in f32";
     if (problem->node->conv.direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
     if (covered_share(problem->node) < 1e-4) return "is nearly all padding";
     *g = geometry_of(problem);

@@ -35,13 +35,19 @@ static Cost cost(const Node *node, const Box *box) {
 }
 
 static bool run(const Job *job) {
+    enum { FEWEST_FINISHED = 4096 }; /* elements at a time, for which small matrices are taken together */
     const Matmul *m = state_of(job->node);
     Scratch scratch = scratch_for(m, &(Workspace){job->scratch});
-    Blocks blocks = first_block(job->box, rows_per_block(m, job->box));
+    int64_t rows = rows_per_block(m, job->box);
+    Blocks batches = first_block(job->box, max64(rows, FEWEST_FINISHED / length(columns_of(job->box))));
     do {
-        multiply_block(job, &blocks.block, &m->panels, &m->epilogue, &(LeftOperand){job->in, .taps = 1}, scratch.spare);
-        run_tail(&m->epilogue, job, &blocks.block, scratch.registers);
-    } while (next_block(&blocks));
+        Blocks blocks = first_block(&batches.block, rows);
+        do
+            multiply_block(job, &blocks.block, &m->panels, &m->epilogue, &(LeftOperand){job->in, .taps = 1},
+                           scratch.spare);
+        while (next_block(&blocks));
+        run_tail(&m->epilogue, job, &batches.block, scratch.registers);
+    } while (next_block(&batches));
     return true;
 }
 

@@ -2,18 +2,26 @@
 #include "backend/elementwise.h"
 #include "backend/walk.h"
 
-enum { BLOCK_ELEMENTS = 4096 };
+enum { BLOCK_ELEMENTS = 4096, SHORTEST_ROW = 16 };
 
-static int64_t rows_per_block(const Node *node) { return max64(BLOCK_ELEMENTS / last_extent(node), 1); }
+static int64_t rows_per_block(const Node *node) {
+    return max64(BLOCK_ELEMENTS / max64(last_extent(node), SHORTEST_ROW), 1);
+}
 
 typedef struct {
     void *registers;
-    float *rows; /* on their way to a narrow result */
+    float *rows; /* on their way through the epilogue, or NULL if it runs in place */
+    int64_t pitch;
 } Scratch;
 
+/* In place, a load from a ragged row would wait for the store to the row before. */
 static Scratch scratch_for(const Node *node, Workspace *workspace) {
-    Scratch scratch = {take_registers(state_of(node), workspace)};
-    if (dtypes[node->dtype].bits < 32) scratch.rows = TAKE(workspace, float, rows_per_block(node) * last_extent(node));
+    const Epilogue *epilogue = state_of(node);
+    Scratch scratch = {take_registers(epilogue, workspace),
+                       .pitch = round_up(last_extent(node), epilogue->kernels->lanes)};
+    bool is_ragged = scratch.pitch != last_extent(node) && rows_per_block(node) > 1;
+    if (dtypes[node->dtype].bits < 32 || (epilogue->tail && is_ragged))
+        scratch.rows = TAKE(workspace, float, rows_per_block(node) * scratch.pitch);
     return scratch;
 }
 
@@ -46,8 +54,8 @@ static bool run(const Job *job) {
     Blocks blocks = first_block(job->box, rows_per_block(job->node));
     do {
         int64_t strides[MAX_RANK];
-        Tensor out = scratch.rows ? lay_out_box(&blocks.block, scratch.rows, SNUG_F32, last_extent(job->node), strides)
-                                  : *job->out;
+        Tensor out =
+            scratch.rows ? lay_out_box(&blocks.block, scratch.rows, SNUG_F32, scratch.pitch, strides) : *job->out;
         Runs runs = first_run(&blocks.block, (Tensor[]){*job->in, out}, 2);
         do {
             normalise(epilogue->kernels, job->node,

@@ -113,5 +113,3 @@ Value unless_zeros(Graph *g, Value zero, Dtype dtype);
 
 /* Quantises values that are already divided by their scale. `zero` may be NULL. */
 Value to_levels(Graph *g, const Call *call, Value steps, Value zero, Dtype dtype);
-
-Value log_sum_exp(Graph *g, Value x, uint32_t axes);

@@ -20,12 +20,16 @@ static Value softmax(Graph *g, const Call *call) {
     int axis;
     Value rows = rows_of(g, call, &axis);
     bool inf_as_zero = attr_is(call, "mode", "inf_as_zero");
+    Value y = inf_as_zero ? guarded_softmax(g, rows, ZEROS_IF_HIDDEN) : norm(g, call->row->variant, rows, 0);
     if (has_output(call, 1)) {
-        Value stats = log_sum_exp(g, call->in[0], 1U << axis);
-        call->out[1] = where(g, equals(g, stats, -INFINITY), scalar_like(g, stats, inf_as_zero ? 0 : NAN), stats);
+        /* The largest weight is one over the sum, so nothing is exponentiated twice. */
+        int last = rank_of(rows) - 1;
+        Value most = reduce(g, FOLD_MAX, rows, 1U << last);
+        Value stats = sub(g, most, unary(g, OP_LOG, reduce(g, FOLD_MAX, y, 1U << last)));
+        if (inf_as_zero) stats = where(g, equals(g, most, -INFINITY), scalar_like(g, stats, 0), stats);
+        call->out[1] = move_axis(g, stats, last, axis);
     }
-    return from_rows(
-        g, call, inf_as_zero ? guarded_softmax(g, rows, ZEROS_IF_HIDDEN) : norm(g, call->row->variant, rows, 0), axis);
+    return from_rows(g, call, y, axis);
 }
 
 static Value hardmax(Graph *g, const Call *call) {
@@ -115,22 +119,30 @@ static Value layer_norm(Graph *g, const Call *call) {
     return add_optional(g, y, trailing(g, call, 2));
 }
 
+/* The rows are taken in blocks, whose sums for gamma and beta a chain can make while they are in cache. */
 static Value layer_norm_backward(Graph *g, const Call *call) {
+    enum { MOST_ROWS = 16 };
     Value x = call->in[0];
     int first = first_norm_axis(call);
     REQUIRE(g, !attr_int(call, "use_affine") || (call->in[4] && has_output(call, 1) && has_output(call, 2)),
             "use_affine, which is the default, needs gamma and outputs for dgamma and dbeta");
-    Shape kept = x->shape;
-    for (int axis = first; axis < kept.rank; axis++) kept.dim[axis] = 1;
-    Value dy = call->in[1], scale = reciprocal(g, deviation(g, call, reshape(g, call->in[3], kept)));
-    require_shape(g, dy, x->shape, "the gradient");
-    uint32_t axes = axis_range(first, kept.rank), others = axis_range(0, first);
-    Value unit = mul(g, sub(g, x, reshape(g, call->in[2], kept)), scale),
-          dunit = mul_optional(g, dy, trailing(g, call, 4));
-    call->out[1] = parameter_gradient(g, call, reduce(g, FOLD_SUM, mul(g, dy, unit), others), others);
-    call->out[2] = parameter_gradient(g, call, reduce(g, FOLD_SUM, dy, others), others);
+    require_shape(g, call->in[1], x->shape, "the gradient");
+    int64_t rows = extent_product(x, 0, first), block = MOST_ROWS;
+    while (rows % block) block--;
+    Shape kept = SHAPE(rows / block, block, 1),
+          blocks = SHAPE(rows / block, block, extent_product(x, first, rank_of(x)));
+    Shape trailing_shape = shape_from(rank_of(x) - first, x->shape.dim + first);
+    Value dy = reshape(g, call->in[1], blocks),
+          scale = reciprocal(g, deviation(g, call, reshape(g, call->in[3], kept)));
+    Value gamma = trailing(g, call, 4);
+    Value unit = mul(g, sub(g, reshape(g, x, blocks), reshape(g, call->in[2], kept)), scale),
+          dunit = gamma ? mul(g, dy, reshape(g, broadcast(g, gamma, x->shape), blocks)) : dy;
+    uint32_t axes = 1U << 2, others = axis_range(0, 2);
+    Shape parameters = call->in[4] ? call->in[4]->shape : trailing_shape;
+    call->out[1] = reshape(g, reduce(g, FOLD_SUM, mul(g, dy, unit), others), parameters);
+    call->out[2] = reshape(g, reduce(g, FOLD_SUM, dy, others), parameters);
     Value through_moments = add(g, mean(g, dunit, axes), mul(g, unit, mean(g, mul(g, dunit, unit), axes)));
-    return mul(g, sub(g, dunit, through_moments), scale);
+    return reshape(g, mul(g, sub(g, dunit, through_moments), scale), x->shape);
 }
 
 /* ---- By channel ---- */

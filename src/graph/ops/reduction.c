@@ -6,7 +6,7 @@ typedef enum { SUM, MEAN, MAXIMUM, MINIMUM, PRODUCT, L1, L2, SUM_SQUARE, LOG_SUM
 /* What can be taken off before exponentials are summed. An infinity cannot. */
 static Value finite_or_zero(Graph *g, Value x) { return keep_if(g, below(g, unary(g, OP_ABS, x), INFINITY), x, 0); }
 
-Value log_sum_exp(Graph *g, Value x, uint32_t axes) {
+static Value log_sum_exp(Graph *g, Value x, uint32_t axes) {
     Value shift = finite_or_zero(g, reduce(g, FOLD_MAX, x, axes));
     return add(g, unary(g, OP_LOG, reduce(g, FOLD_SUM, unary(g, OP_EXP, sub(g, x, shift)), axes)), shift);
 }

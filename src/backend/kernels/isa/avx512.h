@@ -43,6 +43,13 @@ INLINE vf32 add_byte_products(vf32 sum, vf32 a, vf32 b) {
     return sum;
 }
 
+/* Each lane holds two bf16. Subnormals count as 0. */
+#define HAS_BF16_PRODUCTS __builtin_cpu_supports("avx512bf16")
+INLINE vf32 add_bf16_products(vf32 sum, vf32 a, vf32 b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 /* The low `size` bytes of the first `count` lanes, which are 1 or 2 each. */
 #define HAS_NARROW_MOVES
 INLINE vf32 load_low(const void *p, int size, int count) {
