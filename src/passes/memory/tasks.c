@@ -95,9 +95,10 @@ static void share_out_scratch(Writer *w, int index) {
     for (const Phase *phase = w->stage.phases; phase < w->stage.phases + w->stage.n_phases; phase++) {
         if (w->scratch_bytes) lanes = (int)max64(lanes, phase->n_lanes);
         for (int lane = 0; lane < phase->n_lanes; lane++)
-            for (Task *task = phase->lanes[lane].tasks; task < phase->lanes[lane].tasks + phase->lanes[lane].n_tasks;
-                 task++)
+            for (int i = 0; i < phase->lanes[lane].n_tasks; i++) {
+                Task *task = &phase->lanes[lane].tasks[i];
                 if (!task->slides) task->fill.scratch.buffer = first + (w->scratch_bytes ? lane : 0);
+            }
     }
     for (int lane = 0; lane < lanes; lane++)
         add_buffer(w->draft, (Buffer){BUFFER_TEMPORARY, .size = w->scratch_bytes, .first = index, .last = index,
