@@ -51,7 +51,7 @@ void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes)
 
 /* Refuses a run in which a buffer that is written overlaps another. It needs room, which is NULL for a few ports. */
 const Extents *room_for_extents(Pool *pool, const Graph *g);
-snug_status check_overlaps(const Execution *execution, const Extents *room, snug_error *error);
+snug_status check_overlaps(const Execution *x, const Extents *room, snug_error *error);
 
 /* Puts all the persistent buffers in one block. */
 void set_persistent(snug_program *program, char *block);

@@ -34,7 +34,8 @@ static int *count_writers(Pool *pool, const Plan *plan, const Block *block) {
     for (const Stage *stage = block->stages; stage < block->stages + block->n_stages; stage++) {
         for (const Phase *phase = stage->phases; phase < stage->phases + stage->n_phases; phase++) {
             const Lane *lane = &phase->lanes[phase->n_lanes - 1];
-            for (const Task *task = lane->tasks; task < lane->tasks + lane->n_tasks; task++) {
+            for (int i = 0; i < lane->n_tasks; i++) {
+                const Task *task = &lane->tasks[i];
                 if (task->slides) continue;
                 const Box *box = &task->fill.box;
                 bool by_rows = stage->n_phases == 1 && (!box->rank || !box->axis[box->rank - 1].lo);
