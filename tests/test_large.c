@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "api/program.h"
+#include "backend/blas.h"
 #include "differential/trial.h"
 #include "formats/ports.h"
 
@@ -81,6 +82,19 @@ static void ports_may_span_billions_of_elements(void **state) {
     }
 }
 
+static void blas_gets_no_stride_beyond_an_int(void **state) {
+    USE_POOL;
+    assert_null(load_blas());
+    float *a = sparse_buffer(pool, &(snug_tensor){"a", SNUG_F32, 1, {BEYOND_32_BITS + 2}}), b[] = {1, 10}, c[2];
+    a[0] = 1, a[1] = 2, a[BEYOND_32_BITS] = 3, a[BEYOND_32_BITS + 1] = 4;
+    Gemm gemm = {2, 1, 1, 2, a, .a_row = BEYOND_32_BITS, .a_step = 1, .b = b, .b_step = 1, .c = c, .c_row = 1};
+    blas_gemm(&gemm);
+    assert_true(c[0] == 21 && c[1] == 43);
+    SWAP(gemm.a_row, gemm.a_step);
+    blas_gemm(&gemm);
+    assert_true(c[0] == 31 && c[1] == 42);
+}
+
 /* ---- Dense tensors ---- */
 
 static void the_scratch_of_a_huge_im2col_is_tiled(void **state) {
@@ -131,6 +145,7 @@ static void more_than_four_billion_elements(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         POOL_TEST(ports_may_span_billions_of_elements),
+        POOL_TEST(blas_gets_no_stride_beyond_an_int),
         POOL_TEST(the_scratch_of_a_huge_im2col_is_tiled),
     };
     const struct CMUnitTest on_request[] = {

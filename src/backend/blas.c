@@ -38,11 +38,30 @@ const char *load_blas(void) {
     return blas.sgemm ? NULL : "needs libopenblas.so.0, which is not installed";
 }
 
-static void call_sgemm(const Gemm *g) {
+static bool fits_int(int64_t stride) { return stride <= INT32_MAX; }
+
+static void call_with_ints(const Gemm *g) {
     bool by_rows = g->a_step == 1 && (g->m == 1 || g->a_row >= g->depth);
     int64_t a_stride = by_rows ? (g->m > 1 ? g->a_row : g->depth) : (g->depth > 1 ? g->a_step : g->m);
     blas.sgemm(CblasRowMajor, by_rows ? CblasNoTrans : CblasTrans, CblasNoTrans, g->m, g->n, g->depth, 1, g->a,
-               a_stride, g->b, g->b_step, g->finish.addend ? 1 : 0, g->c, g->m > 1 ? g->c_row : g->n);
+               a_stride, g->b, g->depth > 1 ? g->b_step : g->n, g->finish.addend ? 1 : 0, g->c,
+               g->m > 1 ? g->c_row : g->n);
+}
+
+/* BLAS takes strides as ints. Along an axis with a larger one, it gets one index at a time. */
+static void call_sgemm(const Gemm *g) {
+    Gemm part = *g;
+    if (!fits_int(g->a_row) || !fits_int(g->c_row)) part.m = 1;
+    if (!fits_int(g->a_step) || !fits_int(g->b_step)) part.depth = 1;
+    for (int64_t row = 0; row < g->m; row += part.m) {
+        for (int64_t k = 0; k < g->depth; k += part.depth) {
+            part.a = g->a + row * g->a_row + k * g->a_step;
+            part.b = g->b + k * g->b_step;
+            part.c = g->c + row * g->c_row;
+            part.finish.addend = k ? part.c : g->finish.addend;
+            call_with_ints(&part);
+        }
+    }
 }
 
 /* The count is the whole process's, so the first caller lowers it and the last puts it back. */
