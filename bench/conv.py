@@ -132,11 +132,12 @@ def main() -> None:
     parser.add_argument("--iter", type=int, default=10, help="the most timed runs")
     parser.add_argument("--all-solvers", action="store_true", help="also compare the untuned choice with the best")
     args, rest = parser.parse_known_args()
-    rows = []
+    # Unbound, the tool's threads sometimes wake from a pause on one core.
+    rows, environment = [], os.environ | {"SNUG_TUNING_DB": "", "OMP_PROC_BIND": "true"}
     for layout in args.layouts.split(","):
         command = [args.snug, "conv", "--json", "-F", "0", "-V", "0", "-i", str(args.iter)]
         command += ["-I", layout, "-f", layout, "-O", layout, *["--chosen"] * (not args.all_solvers), *rest]
-        with subprocess.Popen(command, env=os.environ | {"SNUG_TUNING_DB": ""}, stdout=subprocess.PIPE) as tool:
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as tool:
             for problem in map(json.loads, tool.stdout or ()):
                 with paused(tool):
                     rows.append(make_row(problem, time_peer(problem, "--variable-weights" not in rest, args.iter)))

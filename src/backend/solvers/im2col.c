@@ -172,6 +172,9 @@ static void scatter_block(const Im2col *s, const Job *job, const Windows *within
             gemm.m = runs.rows;
             gemm.a = floats_at(dy, offset_at(dy, &at));
             gemm.a_row = dy->strides[runs.axis];
+            /* With dense channels, the next block follows in memory. */
+            gemm.upcoming = gemm.a + gemm.m * gemm.a_row;
+            gemm.upcoming_bytes = gemm.a_row == gemm.depth ? bytes_of(SNUG_F32, gemm.m * gemm.depth) : 0;
             multiply(s, gemm);
             gemm.c += gemm.m * s->pitch;
         } while (next_run(&runs));
