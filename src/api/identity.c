@@ -48,6 +48,7 @@ static uint64_t mix_parameters(uint64_t hash, const Node *node, const Node *read
     case PRIM_PACK: return mix_reader(hash, reader);
     case PRIM_CONCAT:
     case PRIM_GATHER:
+    case PRIM_RESAMPLE:
     case PRIM_SCATTER:
     case PRIM_CUMSUM:
     case PRIM_ARGSORT: return MIX(hash, node->along.axis, node->along.fold);

@@ -4,7 +4,10 @@
 
 #include "backend/walk.h"
 
+static bool is_plain_copy(const Node *node) { return node->expr.count == 1 && node->expr.instrs[0].op == OP_LOAD; }
+
 static const char *unsupported(const Node *node) {
+    if (!node->n_core && is_plain_copy(node) && dtypes[node->dtype].bits >= 8) return NULL;
     for (int at = 0; at < node->expr.count; at++) {
         Instr instr = node->expr.instrs[at];
         if (!fits_lane(instr.dtype)) return "has a type that no vector kernel holds";
@@ -78,17 +81,9 @@ static int innermost(const Box *box, const Tensor *t) {
 static int row_axis(const Box *rest, int columns, const Tensor *tensors, int count) {
     for (int i = 0; i < count && columns >= 0; i++) {
         int axis = tensors[i].strides[columns] > 1 ? innermost(rest, &tensors[i]) : -1;
-        if (axis >= 0 && tensors[i].strides[axis] == 1) return axis;
+        if (axis >= 0 && tensors[i].strides[axis] == 1 && tensors[i].strides[columns] > 2) return axis;
     }
     return innermost(rest, &tensors[count - 1]);
-}
-
-static bool is_plain_copy(const Node *node) { return node->expr.count == 1 && node->expr.instrs[0].op == OP_LOAD; }
-
-static void copy_dense_rows(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
-    for (int64_t row = 0, size = dtypes[to->dtype].bits / 8; row < rows; row++)
-        memmove((char *)to->data + row * to->row_stride * size, (char *)from->data + row * from->row_stride * size,
-                columns * size);
 }
 
 /* Unlike take_line(), it joins axes in any order. */
@@ -126,10 +121,8 @@ static void run_map(const Epilogue *e, const Job *job, const Box *box, void *reg
             matrices[first + t - tensors] =
                 (Matrix){(char *)t->data + offset_at(t, &at) * (dtypes[t->dtype].bits / 8),
                          down < 0 ? 0 : t->strides[down], across < 0 ? 1 : t->strides[across], t->dtype};
-        if (copies && dtypes[out->dtype].bits == 32)
-            e->kernels->copy(out, matrices, rows, columns);
-        else if (copies && across >= 0 && job->out->strides[across] == 1 && job->in->strides[across] == 1)
-            copy_dense_rows(out, matrices, rows, columns);
+        if (copies)
+            e->kernels->move(out, matrices, rows, columns);
         else
             e->kernels->map(e->tail, matrices, out, rows, columns, registers);
     } while (next_index(&rest, &at));

@@ -68,6 +68,10 @@ Value argsort(Graph *g, Value x, int axis);
 /* y[..i..] = x[..indices[..i..]..]. The ranks are equal, and the other axes broadcast. */
 Value gather(Graph *g, Value x, Value indices, int axis);
 
+/* y[..i..] = the sum over k of weights[..j..] * x[..indices[..j..]..], where j = k * count + i. Here an index that is
+ * negative or too large leaves its term out. Indices and weights have one shape, which broadcasts to x's other axes. */
+Value resample(Graph *g, Value x, Value indices, Value weights, int axis, int64_t count);
+
 /* A copy of x with each of `updates` folded, in order, into x[..indices[..i..]..]. `updates` has x's extents on the
  * other axes, and `indices` broadcasts to it. */
 Value scatter(Graph *g, Fold fold, Value x, Value indices, Value updates, int axis);

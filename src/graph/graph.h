@@ -25,6 +25,7 @@ typedef enum {
     PRIM_ATTENTION, /* only fuse_attention() makes it */
     PRIM_CONV,
     PRIM_GATHER,
+    PRIM_RESAMPLE,
     PRIM_SCATTER,
     PRIM_CUMSUM,
     PRIM_ARGSORT,

@@ -92,10 +92,24 @@ static bool gather_element(const Step *step, const Shape *index, Number *result)
     return position >= 0;
 }
 
+static Number resample_element(const Step *step, const Shape *index) {
+    const Node *node = step->node;
+    int axis = node->along.axis;
+    double sum = 0;
+    Shape source = *index;
+    for (Shape tap = *index; tap.dim[axis] < node->in[1]->shape.dim[axis]; tap.dim[axis] += node->shape.dim[axis]) {
+        source.dim[axis] = load_input(step, 1, &tap).i;
+        if (source.dim[axis] >= 0 && source.dim[axis] < node->in[0]->shape.dim[axis])
+            sum += load_input(step, 2, &tap).f * load_input(step, 0, &source).f;
+    }
+    return (Number){.f = sum};
+}
+
 static bool fill_element(const Step *step, const Shape *index) {
     Number result = {0};
     if (step->node->prim == PRIM_REDUCE) result = reduce_element(step, index);
     if (step->node->prim == PRIM_WINDOW) result = window_element(step, index);
+    if (step->node->prim == PRIM_RESAMPLE) result = resample_element(step, index);
     bool in_range = step->node->prim != PRIM_GATHER || gather_element(step, index, &result);
     finish_element(step, index, result);
     return in_range;

@@ -16,6 +16,8 @@ typedef struct {
 
 static bool is_computed(const Node *x) { return is_step(x) || x->prim == PRIM_CONCAT; }
 
+static bool is_copy(const Node *x) { return x->prim == PRIM_MAP && x->expr.count == 1 && x->uses == 1; }
+
 static void adopt_layout(Port *port) {
     const Node *x = port->value;
     if (x->prim != PRIM_TRANSPOSE) return;
@@ -27,7 +29,7 @@ static void adopt_layout(Port *port) {
 static void house_output(Graph *g, Port *port, Facts *facts) {
     if (port->tensor.any_layout) adopt_layout(port);
     Value views[2 * MAX_RANK], x = port->value;
-    Shape strides = shape_from(port->tensor.rank, port->tensor.strides);
+    Shape strides = shape_from(port->tensor.rank, port->tensor.strides), split;
     int depth = 0;
     bool shared = x->uses > 1;
     for (; depth<COUNT(views); x = x->in[0], shared |= x->uses> 1) {
@@ -36,6 +38,9 @@ static void house_output(Graph *g, Port *port, Facts *facts) {
             strides = permuted(&strides, &undo);
         } else if (x->prim == PRIM_RESHAPE && is_dense(&x->shape, &strides)) {
             strides = dense_strides(&x->in[0]->shape);
+        } else if (x->prim == PRIM_RESHAPE && is_copy(x->in[0]) &&
+                   restride(&x->shape, &strides, &x->in[0]->shape, &split)) {
+            strides = split;
         } else {
             break;
         }

@@ -36,7 +36,8 @@ static Value sink_transpose(Graph *g, const Node *node) {
     for (int i = 0; i < node->n_in; i++) moved.in[i] = transpose(g, node->in[i], undo);
     if (node->prim == PRIM_SLICE) moved.slice.axis = (int)order->dim[node->slice.axis];
     if (node->prim == PRIM_REDUCE) moved.reduce.axes = permuted_axes(node->reduce.axes, order);
-    if (node->prim == PRIM_CONCAT || node->prim == PRIM_GATHER) moved.along.axis = (int)order->dim[node->along.axis];
+    if (node->prim == PRIM_CONCAT || node->prim == PRIM_GATHER || node->prim == PRIM_RESAMPLE)
+        moved.along.axis = (int)order->dim[node->along.axis];
     return transpose(g, add_node(g, moved), *order);
 }
 
@@ -90,6 +91,8 @@ static Value sink(Graph *g, Value node, void *context) {
     case PRIM_RESHAPE: return reshape_first(g, node);
     case PRIM_MAP: return leading_transpose(node) ? sink_transpose(g, node) : map_first(g, node);
     case PRIM_REDUCE: return node->reduce.fold == FOLD_ARGMAX ? KEEP : sink_transpose(g, node);
+    /* Positions that come at run time may lie anywhere, and are best shared by a row of channels. */
+    case PRIM_RESAMPLE: return node->in[1]->constant ? sink_transpose(g, node) : KEEP;
     case PRIM_SLICE:
     case PRIM_BROADCAST:
     case PRIM_CONCAT:

@@ -1,5 +1,6 @@
 /* Moves matrices between layouts, and between their own type and 32-bit lanes. */
 #include "backend/kernels/convert.h"
+#include "base/shape.h"
 
 /* Interleaving halves twice transposes each 4x4 block, and dealing out whole blocks then puts those in their places.
  * Processors have quick instructions for just these two shuffles. */
@@ -73,11 +74,23 @@ INLINE void interleave(float *to, const float *from, int64_t plane_stride, int c
 /* As bits, which may be no float's. */
 INLINE vf32 repeated(const float *p) { return (vf32)((vi32){0} + ((vi32)load_first(p, 1))[0]); }
 
+/* One shuffle takes all the elements that lie within two vectors. */
+static void thin_out(float *to, const float *from, int stride, int64_t length) {
+    vi32 offsets = lane_numbers() * stride & (2 * LANES - 1);
+    for (int64_t at = 0, most = (2 * LANES - 1) / stride + 1; at < length; at += most, from += most * stride) {
+        int count = (int)min64(length - at, most), span = (count - 1) * stride + 1;
+        vf32 second = span > LANES ? load_first(from + LANES, span - LANES) : splat(0);
+        store_first(to + at, count, shuffle(load_first(from, (int)min64(span, LANES)), second, offsets));
+    }
+}
+
 static void copy_line(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t length) {
     if (to_stride == 1 && from_stride == 1)
         EACH_VECTOR(at, count, length, store_some(to + at, count, load_some(from + at, count)));
     else if (to_stride == 1 && from_stride == 0)
         EACH_VECTOR(at, count, length, store_some(to + at, count, repeated(from)));
+    else if (to_stride == 1 && from_stride > 1 && from_stride <= LANES / 4)
+        thin_out(to, from, (int)from_stride, length);
     else
         for (int64_t at = 0; at < length; at++) memcpy(to + at * to_stride, from + at * from_stride, sizeof *to);
 }
@@ -88,6 +101,8 @@ void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t co
     bool transposes = to->column_stride == 1 && from->row_stride == 1 && from->column_stride != 1 && rows > 1;
     if (transposes && columns == 3 && to->row_stride == 3)
         EACH_VECTOR(at, count, rows, interleave(out + 3 * at, in + at, from->column_stride, 3, count));
+    else if (transposes && columns == 2 && to->row_stride == 2)
+        EACH_VECTOR(at, count, rows, interleave(out + 2 * at, in + at, from->column_stride, 2, count));
     else if (transposes)
         transpose(out, to->row_stride, in, from->column_stride, rows, columns);
     else if (to->row_stride == 1 && to->column_stride != 1 && from->column_stride == 1 && rows > 1)
@@ -96,6 +111,83 @@ void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t co
         for (int64_t row = 0; row < rows; row++)
             copy_line(out + row * to->row_stride, to->column_stride, in + row * from->row_stride, from->column_stride,
                       columns);
+}
+
+/* Transposes a block of elements of which a lane holds several, with strides in bytes. Each place in a lane has its
+ * turn, in which the elements at that place of neighbouring lines are packed into one lane. */
+INLINE void transpose_packed(char *to, int64_t to_stride, const char *from, int64_t from_stride, int rows, int columns,
+                             int size) {
+    const int packed = 4 / size, bits = 8 * size;
+    for (int place = 0; place < packed; place++) {
+        vf32 square[LANES];
+        const char *line = from;
+        UNROLL for (int i = 0; i < LANES; i++) {
+            vu32 lanes = {0};
+            UNROLL for (int j = 0; j < packed; j++) {
+                if (i * packed >= columns) break;
+                vu32 x = (vu32)load_first((const float *)line, rows / packed);
+                lanes |= (x >> place * bits & ((1U << bits) - 1)) << j * bits;
+                ADVANCE(line, from_stride);
+            }
+            square[i] = (vf32)lanes;
+        }
+        transpose_square(square);
+        char *out = to + place * to_stride;
+        UNROLL for (int i = 0; i < LANES; i++) {
+            if (i * packed < rows) store_first((float *)out, columns / packed, square[i]);
+            ADVANCE(out, packed * to_stride);
+        }
+    }
+}
+
+INLINE char *element_of(const Matrix *m, int64_t row, int64_t column, int size) {
+    return (char *)m->data + (row * m->row_stride + column * m->column_stride) * size;
+}
+
+/* In strips, so that only a few lines are followed of a source that lies the other way. */
+INLINE void move_elements(Matrix to, Matrix from, Span rows, Span columns, int size) {
+    int64_t width = from.row_stride == 1 ? 16 : length(columns);
+    for (int64_t strip = columns.lo; strip < columns.hi; strip += width)
+        for (int64_t row = rows.lo; row < rows.hi; row++)
+            for (int64_t column = strip, end = min64(strip + width, columns.hi); column < end; column++)
+                memcpy(element_of(&to, row, column, size), element_of(&from, row, column, size), size);
+}
+
+INLINE void move_as(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, int size) {
+    int64_t packed_rows = 0, packed_columns = 0;
+    if (size < 4 && to->column_stride == 1 && from->row_stride == 1 && min64(rows, columns) >= 8) {
+        const int packed = 4 / size, side = packed * LANES;
+        packed_rows = rows & -packed;
+        packed_columns = columns & -packed;
+        for (int64_t row = 0; row < packed_rows; row += side)
+            for (int64_t column = 0; column < packed_columns; column += side)
+                transpose_packed(element_of(to, row, column, size), to->row_stride * size,
+                                 element_of(from, row, column, size), from->column_stride * size,
+                                 (int)min64(packed_rows - row, side), (int)min64(packed_columns - column, side), size);
+    }
+    move_elements(*to, *from, (Span){0, packed_rows}, (Span){packed_columns, columns}, size);
+    move_elements(*to, *from, (Span){packed_rows, rows}, (Span){0, columns}, size);
+}
+
+static void repeat_element(char *to, const char *from, int64_t bytes, int size) {
+    memcpy(to, from, size);
+    for (int64_t done = size; done < bytes; done *= 2) memcpy(to + done, to, min64(done, bytes - done));
+}
+
+void KERNEL(move)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
+    int size = dtypes[to->dtype].bits / 8;
+    if (size == 4)
+        KERNEL(copy)(to, from, rows, columns);
+    else if (to->column_stride == 1 && from->column_stride == 1 && columns > 4)
+        for (int64_t row = 0; row < rows; row++)
+            memmove(element_of(to, row, 0, size), element_of(from, row, 0, size), columns * size);
+    else if (to->column_stride == 1 && !from->column_stride && columns > 64)
+        for (int64_t row = 0; row < rows; row++)
+            repeat_element(element_of(to, row, 0, size), element_of(from, row, 0, size), columns * size, size);
+    else if (size == 8)
+        move_as(to, from, rows, columns, 8);
+    else
+        size == 2 ? move_as(to, from, rows, columns, 2) : move_as(to, from, rows, columns, 1);
 }
 
 INLINE void convert_as(Dtype dtype, int size, const Matrix *narrow, const Matrix *wide, int64_t rows, int64_t columns,

@@ -153,6 +153,16 @@ typedef struct {
     Dtype dtype;
 } Matrix;
 
+/* Element [i][j] of `list`, whose rows are dense, belongs with the one that lies indices[i][j] * step after [i][j] of
+ * `table`. Indices are s32 or s64, and range over `extent`. */
+typedef struct {
+    Matrix table, indices, list;
+    int64_t rows, columns, extent, step;
+    /* For a resampling, which has indices and weights for each tap, these many elements apart. */
+    Matrix weights;
+    int64_t taps, index_tap, weight_tap;
+} Lookup;
+
 /* A part of a matrix of narrow weights, from `row` and `column` on, that is to be widened into `panel`. Integers become
  * (weight - zero) * scale. Those parameters have an element for each block, whose columns are 1 or whole vectors. */
 typedef struct {
@@ -237,11 +247,19 @@ typedef struct {
                 void *registers);
     /* Moves 32-bit elements, transposing in registers if the strides call for it. `from` may have any alignment. */
     void (*copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+    void (*move)(const Matrix *to, const Matrix *from, int64_t rows,
+                 int64_t columns); /* the same for any whole bytes */
     /* These three write dense rows. */
     void (*accumulate)(const Matrix *to, const Matrix *from, int64_t rows,
                        int64_t columns);                                                /* rows of `to` may overlap */
     void (*widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns); /* f16, bf16, s8 or u8 to f32 */
     void (*copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns); /* adds 128 to s8 */
+
+    /* These two count a negative index from the end, and return false for one out of range. A scatter replaces by
+     * OP_LOAD, adds s32 or s64, or folds f32. */
+    bool (*gather)(const Lookup *lookup);
+    bool (*scatter)(const Lookup *lookup, Opcode op);
+    void (*resample)(const Lookup *lookup); /* f32 by s32. Either an index serves a row, or `step` is 1 */
 
     /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN. One of x's strides is 1. */
     void (*fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);

@@ -4,6 +4,7 @@ kernel_sources = files(
   'copy.c',
   'gemm.c',
   'groups.c',
+  'lookup.c',
   'map.c',
   'rows.c',
   'sparse_gemm.c',

@@ -193,6 +193,10 @@ void KERNEL(winners)(const Contenders *contenders, int64_t channels, int64_t *ou
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *registers);
 void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+void KERNEL(move)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
+bool KERNEL(gather)(const Lookup *lookup);
+bool KERNEL(scatter)(const Lookup *lookup, Opcode op);
+void KERNEL(resample)(const Lookup *lookup);
 void KERNEL(accumulate)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);

@@ -39,23 +39,38 @@ Value argsort(Graph *g, Value x, int axis) {
     return add_node(g, (Node){PRIM_ARGSORT, SNUG_S64, x->shape, CORE(x), .along = {axis}});
 }
 
-static void check_indices(Graph *g, const Node *x, const Node *indices, int axis) {
+/* Solvers read s32 and s64. */
+static Value checked_indices(Graph *g, const Node *x, Value indices, int axis) {
     check_axis(g, x, axis);
     REQUIRE(g, !is_float(indices->dtype), "indices are %s, not integers", dtypes[indices->dtype].name);
     REQUIRE(g, indices->shape.rank == x->shape.rank, "indices of shape %s do not suit shape %s", shape_of(g, indices),
             shape_of(g, x));
+    return indices->dtype == SNUG_S32 ? indices : cast(g, indices, SNUG_S64);
 }
 
 Value gather(Graph *g, Value x, Value indices, int axis) {
-    check_indices(g, x, indices, axis);
+    indices = checked_indices(g, x, indices, axis);
     Shape line = x->shape;
     line.dim[axis] = 1;
     Shape shape = broadcast_shapes(g, &line, &indices->shape);
     return add_node(g, (Node){PRIM_GATHER, x->dtype, shape, CORE(x, indices), .along = {axis}});
 }
 
+Value resample(Graph *g, Value x, Value indices, Value weights, int axis, int64_t count) {
+    indices = checked_indices(g, x, indices, axis);
+    x = widened(g, x);
+    if (x->shape.dim[axis] <= INT32_MAX) indices = cast(g, indices, SNUG_S32);
+    weights = broadcast(g, cast(g, weights, x->dtype), indices->shape);
+    Shape shape = x->shape;
+    shape.dim[axis] = count;
+    for (int other = 0; other < shape.rank; other++)
+        REQUIRE(g, other == axis || indices->shape.dim[other] == 1 || indices->shape.dim[other] == shape.dim[other],
+                "positions of shape %s do not suit shape %s", shape_of(g, indices), shape_of(g, x));
+    return add_node(g, (Node){PRIM_RESAMPLE, x->dtype, shape, CORE(x, indices, weights), .along = {axis}});
+}
+
 Value scatter(Graph *g, Fold fold, Value x, Value indices, Value updates, int axis) {
-    check_indices(g, x, indices, axis);
+    indices = checked_indices(g, x, indices, axis);
     check_same_type(g, x, updates);
     Shape across = updates->shape;
     across.dim[axis] = x->shape.dim[axis];

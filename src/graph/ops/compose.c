@@ -82,13 +82,17 @@ Value repeat(Graph *g, Value x, const Shape *counts, Repeat how) {
     return reshape(g, broadcast(g, reshape(g, x, opened), spread), result);
 }
 
+Shape list_shape(const Node *like, int axis, int64_t count) {
+    Shape shape = {.rank = rank_of(like)};
+    for (int i = 0; i < shape.rank; i++) shape.dim[i] = i == axis ? count : 1;
+    return shape;
+}
+
 Value along(Graph *g, Value list, const Node *like, int axis) {
     int64_t count = volume(&list->shape);
     REQUIRE(g, count == 1 || count == extent_of(like, axis), "%lld values do not suit axis %d of shape %s",
             (long long)count, axis, shape_of(g, like));
-    Shape shape = {.rank = rank_of(like)};
-    for (int i = 0; i < shape.rank; i++) shape.dim[i] = i == axis ? count : 1;
-    return reshape(g, list, shape);
+    return reshape(g, list, list_shape(like, axis, count));
 }
 
 int channel_axis(Graph *g, const Call *call, const Node *x) {

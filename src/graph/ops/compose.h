@@ -62,11 +62,12 @@ Value coordinates(Graph *g, Dtype dtype, const Node *like, int axis);
 /* x with `before` and `after` elements of the scalar `fill` around it on `axis`. Negative counts cut. */
 Value pad_axis(Graph *g, Value x, int axis, int64_t before, int64_t after, Value fill);
 
+/* Has the rank of `like`, and extent 1 but on `axis`. */
+Shape list_shape(const Node *like, int axis, int64_t count);
+
 /* The slices of x that a list of indices picks along `axis`. */
 static inline Value take(Graph *g, Value x, Value list, int axis) {
-    Shape shape = {.rank = rank_of(x)};
-    for (int i = 0; i < shape.rank; i++) shape.dim[i] = i == axis ? volume(&list->shape) : 1;
-    return gather(g, x, reshape(g, list, shape), axis);
+    return gather(g, x, reshape(g, list, list_shape(x, axis, volume(&list->shape))), axis);
 }
 
 /* ---- Arithmetic ---- */

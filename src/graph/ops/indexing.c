@@ -35,6 +35,7 @@ static Value gather_elements(Graph *g, const Call *call) {
 /* Turns a coordinate for each axis from `from` up to `to` into a position in those axes as one. If any coordinate is
  * out of range, so is the position. */
 static Value flat_positions(Graph *g, const Node *x, const Value *coordinates, int from, int to) {
+    if (to - from == 1) return as_indices(g, coordinates[from]);
     Value position = integer(g, SNUG_S64, 0), is_inside = scalar(g, SNUG_BOOLEAN, 1);
     for (int axis = from; axis < to; axis++) {
         Value extent = integer(g, SNUG_S64, extent_of(x, axis)), at = as_indices(g, coordinates[axis]);
@@ -55,9 +56,10 @@ static Value listed_positions(Graph *g, const Node *x, Value indices, int batch_
             "indices of shape %s do not suit shape %s", shape_of(g, indices), shape_of(g, x));
     indices = merge_axes(g, merge_axes(g, indices, batch_rank, last), 0, batch_rank);
     Value parts[MAX_RANK];
-    for (int i = 0; i < depth; i++) parts[batch_rank + i] = slice(g, indices, 2, i, 1, 1);
+    Shape lists = shape_from(2, indices->shape.dim);
+    for (int i = 0; i < depth; i++) parts[batch_rank + i] = reshape(g, slice(g, indices, 2, i, 1, 1), lists);
     Value positions = flat_positions(g, x, parts, batch_rank, batch_rank + (int)depth);
-    return broadcast(g, positions, SHAPE(extent_of(indices, 0), extent_of(indices, 1), 1));
+    return regroup(g, broadcast(g, positions, lists), 2, 2, SHAPE(1));
 }
 
 /* The shape of the slices that such indices pick, side by side. */
@@ -125,13 +127,15 @@ static Value one_hot(Graph *g, const Call *call) {
     REQUIRE(g, depth >= 0 && depth <= INT32_MAX, "the depth is %g", depth);
     int64_t classes = (int64_t)depth;
     int axis = wrap_axis(g->pool, attr_int(call, "axis"), rank_of(call->in[0]) + 1);
-    Value index = regroup(g, cast(g, call->in[0], SNUG_S64), axis, axis, SHAPE(1)),
-          values = reshape(g, call->in[2], SHAPE(2));
-    if (call->op->opset >= 11) index = where(g, below(g, index, 0), plus(g, index, (double)classes), index);
-    Shape shape = index->shape;
+    Value index = cast(g, call->in[0], SNUG_S64), values = reshape(g, call->in[2], SHAPE(2));
+    Value off = to_scalar(g, slice(g, values, 0, 0, 1, 1)), on = to_scalar(g, slice(g, values, 0, 1, 1, 1));
+    /* A class that does not exist turns some other one off. */
+    Value inside = clamp(g, index, call->op->opset >= 11 ? (double)-classes : 0, (double)classes - 1);
+    Value marks = regroup(g, where(g, binary(g, OP_EQUAL, inside, index), on, off), axis, axis, SHAPE(1));
+    Shape shape = marks->shape;
     shape.dim[axis] = classes;
-    Value is_hot = binary(g, OP_EQUAL, index, iota(g, SNUG_S64, shape, axis));
-    return where(g, is_hot, slice(g, values, 0, 1, 1, 1), slice(g, values, 0, 0, 1, 1));
+    Value blank = broadcast(g, off, shape);
+    return classes ? scatter(g, FOLD_REPLACE, blank, reshape(g, inside, marks->shape), marks, axis) : blank;
 }
 
 static Value reverse_sequences(Graph *g, const Call *call) {

@@ -21,9 +21,9 @@ typedef struct {
     Axis axes[MAX_RANK];
 } Resize;
 
-/* Output o is the sum over k of weights[k][o] times input sources[k][o]. */
+/* Output o is the sum over k of weights[k][o] times input sources[k][o], unless that is -1. */
 typedef struct {
-    int64_t taps, *sources;
+    int64_t taps, outputs, *sources;
     double *weights;
 } Table;
 
@@ -55,12 +55,16 @@ static double nearest(Rounding rounding, double x) {
     }
 }
 
+static Table new_table(Pool *pool, int64_t taps, int64_t outputs) {
+    int64_t size = checked_mul(pool, taps, outputs);
+    if (size > 1 << 24) fail(pool, SNUG_UNSUPPORTED, "a resized axis may have at most 2^24 taps over all its outputs");
+    return (Table){taps, outputs, NEW(pool, int64_t, size), NEW(pool, double, size)};
+}
+
 static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
     double squeeze = r->antialias ? fmin(a->span / (double)a->in, 1) : 1;
-    int64_t half = (int64_t)ceil(r->filter / squeeze), taps = max64(2 * half, 1),
-            size = checked_mul(pool, taps, a->out);
-    if (size > 1 << 24) fail(pool, SNUG_UNSUPPORTED, "a resized axis may have at most 2^24 taps over all its outputs");
-    Table t = {taps, NEW(pool, int64_t, size), NEW(pool, double, size)};
+    int64_t half = (int64_t)ceil(r->filter / squeeze), taps = max64(2 * half, 1);
+    Table t = new_table(pool, taps, a->out);
     for (int64_t o = 0; o < a->out; o++) {
         double x = fmin(fmax(source_of(r, a, o), -2), (double)a->in + 1), total = 0;
         for (int64_t k = 0; k < taps; k++) {
@@ -76,6 +80,23 @@ static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
     return t;
 }
 
+/* What each input gets back from the outputs that read it. */
+static Table transposed(Pool *pool, const Table *t, int64_t inputs) {
+    int64_t *readers = new_table(pool, 1, inputs).sources, most = 1;
+    for (int64_t at = 0; at < t->taps * t->outputs; at++) most = max64(most, ++readers[t->sources[at]]);
+    Table back = new_table(pool, most, inputs);
+    for (int64_t at = 0; at < most * inputs; at++) back.sources[at] = -1;
+    /* In the order of the outputs, so that the same tap of neighbouring inputs reads neighbours. */
+    for (int64_t o = t->outputs - 1; o >= 0; o--) {
+        for (int64_t at = o; at < t->taps * t->outputs; at += t->outputs) {
+            int64_t place = --readers[t->sources[at]] * inputs + t->sources[at];
+            back.sources[place] = o;
+            back.weights[place] = t->weights[at];
+        }
+    }
+    return back;
+}
+
 static bool is_unchanged(const Axis *a) {
     return a->in == a->out && a->span == (double)a->in && a->from == 0 && a->to == 1;
 }
@@ -86,18 +107,10 @@ static bool repeats_each(const Table *t, const Axis *a) {
     return repeats;
 }
 
-static Value tap_sources(Graph *g, const Table *t, const Axis *a, int64_t k) {
-    return constant(g, SNUG_S64, SHAPE(a->out), t->sources + k * a->out);
-}
-
-static Value weighted(Graph *g, Value x, int axis, const Table *t, int64_t k) {
-    int64_t count = extent_of(x, axis);
-    if (t->taps == 1) return x;
-    return mul(g, x, along(g, cast(g, constant(g, SNUG_F64, SHAPE(count), t->weights + k * count), x->dtype), x, axis));
-}
-
-static Value tap_term(Graph *g, Value x, int axis, const Table *t, const Axis *a, int64_t k) {
-    return weighted(g, take(g, x, tap_sources(g, t, a, k), axis), axis, t, k);
+static Value apply_table(Graph *g, Value x, int axis, const Table *t) {
+    Shape shape = list_shape(x, axis, t->taps * t->outputs);
+    return resample(g, x, constant(g, SNUG_S64, shape, t->sources), constant(g, SNUG_F64, shape, t->weights), axis,
+                    t->outputs);
 }
 
 static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, int axis) {
@@ -109,7 +122,7 @@ static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, i
     return keep_if(g, mask, y, attr_float(call, "extrapolation_value"));
 }
 
-static Value resample(Graph *g, const Call *call, const Resize *r, Value x) {
+static Value resize(Graph *g, const Call *call, const Resize *r, Value x) {
     Shape repeats = x->shape;
     for (int axis = 0; axis < rank_of(x); axis++) {
         const Axis *a = &r->axes[axis];
@@ -120,8 +133,8 @@ static Value resample(Graph *g, const Call *call, const Resize *r, Value x) {
             repeats.dim[axis] = a->out / a->in;
             continue;
         }
-        Value y = tap_term(g, x, axis, &t, a, 0);
-        for (int64_t k = 1; k < t.taps; k++) y = add(g, y, tap_term(g, x, axis, &t, a, k));
+        Value y = r->filter == NEAREST ? take(g, x, constant(g, SNUG_S64, SHAPE(a->out), t.sources), axis)
+                                       : apply_table(g, x, axis, &t);
         x = r->mapping == CROP ? extrapolate(g, call, r, y, axis) : y;
     }
     return repeat(g, x, &repeats, REPEAT_EACH);
@@ -199,12 +212,13 @@ static Value onnx_resize(Graph *g, const Call *call) {
     Shape axes = listed_axes(g->pool, attr_ints(call, "axes"), rank_of(x));
     set_sizes(g, call, &r, &axes, static_ints(g, call, 3, NULL), static_floats(g, call, is_old ? 1 : 2, "scales"));
     if (r.mapping == CROP) set_regions(g, call, &r, &axes);
-    if (rank_of(x) < 4) return resample(g, call, &r, x);
+    if (rank_of(x) < 4 || r.filter != NEAREST) return resize(g, call, &r, x);
 
+    /* Repeating elements splits and joins axes, which a later change of layout could not pass. */
     Axis channels = r.axes[1];
     memmove(r.axes + 1, r.axes + 2, (rank_of(x) - 2) * sizeof channels);
     r.axes[rank_of(x) - 1] = channels;
-    return from_channels_last(g, call, resample(g, call, &r, to_channels_last(g, call, x)));
+    return from_channels_last(g, call, resize(g, call, &r, to_channels_last(g, call, x)));
 }
 
 /* For x[N][spatial...][C]. `like`, if not NULL, has the sizes, should they be given only at run time. */
@@ -227,7 +241,7 @@ static Value interpolate(Graph *g, const Call *call) {
     if (is_run_time(g, call, 1))
         like = to_channels_last(g, call, filled(g, SNUG_F32, stated_shape(g, call, 1, NULL, rank_of(x)), 0));
     Resize r = onednn_resize(g, call, x, like);
-    return from_channels_last(g, call, resample(g, call, &r, x));
+    return from_channels_last(g, call, resize(g, call, &r, x));
 }
 
 static Value interpolate_backward(Graph *g, const Call *call) {
@@ -240,13 +254,8 @@ static Value interpolate_backward(Graph *g, const Call *call) {
                 (long long)extent_of(dy, axis), (long long)a->out);
         if (is_unchanged(a)) continue;
         Table t = make_table(g->pool, &r, a);
-        Shape shape = dy->shape;
-        shape.dim[axis] = a->in;
-        Value dx = filled(g, dy->dtype, shape, 0);
-        for (int64_t k = 0; k < t.taps; k++)
-            dx = scatter(g, FOLD_SUM, dx, along(g, tap_sources(g, &t, a, k), dy, axis), weighted(g, dy, axis, &t, k),
-                         axis);
-        dy = dx;
+        t = transposed(g->pool, &t, a->in);
+        dy = apply_table(g, dy, axis, &t);
     }
     return from_channels_last(g, call, dy);
 }

@@ -3,10 +3,11 @@
 
 typedef enum { OUTSIDE_ZEROS, OUTSIDE_BORDER, OUTSIDE_REFLECTION } Outside;
 
-/* A pixel, as a row-major position in the spatial axes so far, and its share of a sample. */
+/* Pixels, as row-major positions in the spatial axes so far, and their shares of the samples. */
 typedef struct {
     Value position, weight;
-} Tap;
+    Value exists; /* or NULL if all do */
+} Neighbours;
 
 /* Grids run from -1 to 1, between the outermost pixels' centres or between their outer edges. */
 static double pixels_per_unit(const Call *call, int64_t extent) {
@@ -27,41 +28,44 @@ static Value reflected(Graph *g, const Call *call, Value pixel, int64_t extent) 
     return plus(g, negate(g, unary(g, OP_ABS, plus(g, phase, -half_period))), half_period - edge);
 }
 
-/* Tap k of the `count` that surround `at`, a coordinate in pixels. */
-static Tap tap_at(Graph *g, const Call *call, Value at, int64_t extent, int k, int count) {
-    int offset = k + 1 - count / 2;
-    Value pixel = count == 1 ? unary(g, OP_ROUND, at) : plus(g, unary(g, OP_FLOOR, at), offset);
+/* The `count` pixels that surround each of `at`, coordinates in pixels, side by side on `axis`. */
+static Neighbours neighbours_of(Graph *g, const Call *call, Value at, int64_t extent, int axis, int count) {
+    Value offsets = plus(g, iota(g, at->dtype, list_shape(at, axis, count), axis), 1 - 0.5 * count);
+    Value pixel = count == 1 ? unary(g, OP_ROUND, at) : add(g, unary(g, OP_FLOOR, at), offsets);
     Value distance = unary(g, OP_ABS, sub(g, at, pixel));
-    Value weight = count == 4 ? cubic_weight(g, distance, k == 1 || k == 2) : one_minus(g, distance);
-    if (count == 1) weight = scalar_like(g, at, 1);
+    Value weight = count == 1 ? scalar_like(g, at, 1) : one_minus(g, distance);
+    if (count == 4)
+        weight = where(g, below(g, distance, 1), cubic_weight(g, distance, true), cubic_weight(g, distance, false));
     Outside outside = attr_choice(call, "padding_mode");
     Value inside =
         clamp(g, outside == OUTSIDE_REFLECTION ? reflected(g, call, pixel, extent) : pixel, 0, (double)extent - 1);
-    if (outside == OUTSIDE_ZEROS) weight = keep_if(g, binary(g, OP_EQUAL, inside, pixel), weight, 0);
-    return (Tap){cast(g, inside, SNUG_S32), weight};
+    return (Neighbours){cast(g, inside, SNUG_S32), weight,
+                        outside == OUTSIDE_ZEROS ? binary(g, OP_EQUAL, inside, pixel) : NULL};
 }
 
+/* Taps are worked out as [N][neighbours along each axis...][samples]. */
 static Value grid_sample(Graph *g, const Call *call) {
-    Value x = to_channels_last(g, call, call->in[0]), grid = call->in[1], y = NULL;
+    Value x = to_channels_last(g, call, call->in[0]), grid = call->in[1];
     Shape extents = spatial_shape(g, x);
-    int last = rank_of(x) - 1, per_axis = (int[]){2, 2, 1, 4, 4}[attr_choice(call, "mode")], count = 1;
+    int last = rank_of(x) - 1, count = (int[]){2, 2, 1, 4, 4}[attr_choice(call, "mode")];
     REQUIRE(g, rank_of(grid) == rank_of(x) && last_extent(grid) == extents.rank && volume(&extents) <= INT32_MAX,
             "a grid of shape %s does not suit shape %s", shape_of(g, grid), shape_of(g, call->in[0]));
-    Tap taps[4 * 4 * 4] = {{scalar(g, SNUG_S32, 0), NULL}};
-    for (int axis = 0; axis < extents.rank; axis++, count *= per_axis) {
+    Shape samples = list_shape(x, last, extent_product(grid, 1, last));
+    samples.dim[0] = extent_of(grid, 0);
+    Neighbours all = {0};
+    for (int axis = 0; axis < extents.rank; axis++) {
         int64_t extent = extents.dim[axis];
-        Value unit = merge_axes(g, slice(g, grid, last, extents.rank - 1 - axis, 1, 1), 1, last);
+        Value unit = reshape(g, slice(g, grid, last, extents.rank - 1 - axis, 1, 1), samples);
         Value at = plus(g, times(g, unit, pixels_per_unit(call, extent)), (double)(extent - 1) / 2);
-        for (int k = per_axis - 1; k >= 0; k--) {
-            Tap tap = tap_at(g, call, at, extent, k, per_axis);
-            for (int i = 0; i < count; i++)
-                taps[k * count + i] = (Tap){add(g, times(g, taps[i].position, (double)extent), tap.position),
-                                            mul_optional(g, tap.weight, taps[i].weight)};
-        }
+        Neighbours own = neighbours_of(g, call, at, extent, axis + 1, count);
+        all = !axis ? own
+                    : (Neighbours){add(g, times(g, all.position, (double)extent), own.position),
+                                   mul(g, all.weight, own.weight), own.exists ? both(g, all.exists, own.exists) : NULL};
     }
-    Value pixels = merge_axes(g, x, 1, last);
-    for (int i = 0; i < count; i++)
-        y = add_optional(g, mul(g, gather(g, pixels, taps[i].position, 1), cast(g, taps[i].weight, x->dtype)), y);
+    Value position = all.exists ? keep_if(g, all.exists, all.position, -1) : all.position;
+    Shape taps = SHAPE(samples.dim[0], extent_product(position, 1, last + 1), 1);
+    Value y = resample(g, merge_axes(g, x, 1, last), reshape(g, position, taps),
+                       reshape(g, broadcast(g, all.weight, position->shape), taps), 1, samples.dim[last]);
     return from_channels_last(g, call, regroup(g, y, 1, 2, spatial_shape(g, grid)));
 }
 
