@@ -18,7 +18,7 @@ typedef struct {
 } ByteProduct;
 
 /* Sets all but the geometry, whose panels must have their width. Each has a row of terms, and up to `quads` more. */
-const char *plan_byte_product(const Problem *problem, int64_t quads, ByteProduct *product, Proposal *proposal);
+const char *plan_byte_product(const Problem *problem, int64_t quads, ByteProduct *s, Proposal *proposal);
 
 /* Of the rows of the panel that starts at `column`: the last of a group may be narrower than the others. */
 static inline int64_t panel_pitch(const Panels *p, int64_t column) {
@@ -26,7 +26,7 @@ static inline int64_t panel_pitch(const Panels *p, int64_t column) {
 }
 
 /* Sets the first row of a packed panel, which is zeros so far. */
-void set_column_terms(const ByteProduct *product, uint32_t *panel, int64_t quads, int64_t pitch);
+void set_column_terms(const ByteProduct *s, uint32_t *panel, int64_t quads, int64_t pitch);
 
 /* Where the kernels leave a block of at most sum_rows rows and one panel: in the result, or in `sums` if the epilogue
  * has a tail. */
@@ -38,8 +38,8 @@ typedef struct {
     int64_t strides[MAX_RANK];
 } Sink;
 
-void take_sink(const ByteProduct *product, const Box *box, Workspace *workspace, Sink *sink); /* all but `rescaling` */
-void open_block(const ByteProduct *product, const Job *job, const Box *block, Sink *sink);
+void take_sink(const ByteProduct *s, const Box *box, Workspace *workspace, Sink *sink); /* all but `rescaling` */
+void open_block(const ByteProduct *s, const Job *job, const Box *block, Sink *sink);
 
 /* Points a GEMM at the block's rows from `at` on, which step along `axis`. */
 static inline void aim_gemm(const Sink *sink, const Shape *at, int axis, ByteGemm *gemm) {
@@ -57,5 +57,5 @@ static inline void aim_gemm(const Sink *sink, const Shape *at, int axis, ByteGem
     }
 }
 
-void close_block(const ByteProduct *product, const Job *job, const Box *block, const Sink *sink);
-double finishing_seconds(const ByteProduct *product, const Box *box);
+void close_block(const ByteProduct *s, const Job *job, const Box *block, const Sink *sink);
+double finishing_seconds(const ByteProduct *s, const Box *box);

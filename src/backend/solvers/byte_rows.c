@@ -140,10 +140,10 @@ static int64_t list_offsets(const int64_t *extents, const int64_t *steps, int ra
     return count;
 }
 
-static void list_rows(const Box *block, const int64_t *steps, int64_t *offsets) {
-    int64_t extents[MAX_RANK];
-    for (int axis = 0; axis < block->rank - 1; axis++) extents[axis] = length(block->axis[axis]);
-    list_offsets(extents, steps, block->rank - 1, offsets);
+static void list_rows(const Box *block, int rank, const int64_t *steps, int64_t *offsets) {
+    int64_t extents[MAX_RANK] = {0};
+    for (int axis = 0; axis < rank; axis++) extents[axis] = length(block->axis[axis]);
+    list_offsets(extents, steps, rank, offsets);
 }
 
 /* Sets where the rows and the taps of a convolution lie in `x`. Planes of quads are taps of their own. */
@@ -160,7 +160,7 @@ static void list_windows(const ByteRows *s, const Box *block, const Box *source,
     tap_steps[CHANNEL] = rows_of(source) * QUAD;
     gemm->quads /= sizes[CHANNEL];
     gemm->taps = list_offsets(sizes, tap_steps, IMAGE_RANK, stash->tap_offsets);
-    list_rows(block, row_steps, stash->row_offsets);
+    list_rows(block, CHANNEL, row_steps, stash->row_offsets);
 }
 
 static void unfold_rows(const ByteRows *s, const Job *job, const Box *block, const PixelClass *class, int64_t group,
@@ -180,11 +180,11 @@ static Tensor as_bytes(const Tensor *x, int rank, int64_t *strides) {
     return (Tensor){x->data, 2 * x->offset, strides, SNUG_U8};
 }
 
-ByteGemm stage_rows(const ByteRows *s, const Job *given, const Box *block, const PixelClass *class, int64_t group,
+ByteGemm stage_rows(const ByteRows *s, const Job *job, const Box *block, const PixelClass *class, int64_t group,
                     const Stash *stash) {
-    int64_t byte_strides[MAX_RANK];
-    Tensor bytes = as_bytes(given->in, block->rank, byte_strides);
-    const Job *job = &(Job){given->node, .in = &bytes};
+    int64_t byte_strides[MAX_RANK] = {0};
+    Tensor bytes = as_bytes(job->in, block->rank, byte_strides);
+    job = &(Job){job->node, .in = &bytes};
     ByteGemm gemm = {.taps = max64(class->n_taps, 1),
                      .quads = quads_per_run(s),
                      .a = stash->bytes,
@@ -194,7 +194,7 @@ ByteGemm stage_rows(const ByteRows *s, const Job *given, const Box *block, const
         unfold_rows(s, job, block, class, group, stash);
         return gemm;
     }
-    int64_t strides[MAX_RANK];
+    int64_t strides[MAX_RANK] = {0};
     Box source = source_box(job->node, s, block, group);
     Tensor x = s->staging == IN_PLACE ? *job->in : stage_source(s, job, &source, stash->bytes, strides);
     Shape corner = box_start(&source);
@@ -203,7 +203,7 @@ ByteGemm stage_rows(const ByteRows *s, const Job *given, const Box *block, const
         list_windows(s, block, &source, &x, &gemm, stash);
     } else {
         stash->tap_offsets[0] = 0;
-        list_rows(block, x.strides, stash->row_offsets);
+        list_rows(block, block->rank - 1, x.strides, stash->row_offsets);
     }
     return gemm;
 }

@@ -27,7 +27,7 @@ static inline int64_t quads_of(const ByteRows *s, const PixelClass *class) {
 }
 
 /* Sets all but the product, whose geometry it needs. */
-void plan_byte_rows(const Node *node, ByteRows *rows);
+void plan_byte_rows(const Node *node, ByteRows *s);
 
 typedef struct {
     uint8_t *bytes;
@@ -35,10 +35,10 @@ typedef struct {
 } Stash;
 
 /* For the first and largest block of a box. A convolution's boxes are lifted. */
-Stash take_stash(const Node *node, const ByteRows *rows, const Box *block, Workspace *workspace);
+Stash take_stash(const Node *node, const ByteRows *s, const Box *block, Workspace *workspace);
 
 /* Returns a GEMM with only its left operand set, for a block whose columns lie in `group`. */
-ByteGemm stage_rows(const ByteRows *rows, const Job *job, const Box *block, const PixelClass *class, int64_t group,
+ByteGemm stage_rows(const ByteRows *s, const Job *job, const Box *block, const PixelClass *class, int64_t group,
                     const Stash *stash);
 
-double staging_cycles(const ByteRows *rows); /* per row and group */
+double staging_cycles(const ByteRows *s); /* per row and group */

@@ -61,10 +61,9 @@ static bool operate(Opcode op, const Number *a, const Number *b, const Number *c
     return true;
 }
 
-static void fill_block(const Job *job, const Shape *at, int64_t count) {
+static void fill_block(const Job *job, const Shape *at, int64_t count, Lanes *values) {
     const Expr *expr = &job->node->expr;
     int last = at->rank - 1;
-    Lanes values[MOST_INSTRS];
     for (int i = 0; i < expr->count; i++) {
         const Instr *instr = &expr->instrs[i];
         const Tensor *x = job->in + (instr->op == OP_LOAD ? instr->imm.i : 0);
@@ -83,6 +82,7 @@ static void fill_block(const Job *job, const Shape *at, int64_t count) {
 }
 
 static bool run(const Job *job) {
+    Lanes values[MOST_INSTRS] = {0};
     Span columns = columns_of(job->box);
     Shape row = box_start(job->box);
     row.rank = (int)max64(row.rank - 1, 0);
@@ -90,7 +90,7 @@ static bool run(const Job *job) {
         Shape at = row;
         at.rank = job->box->rank;
         for (int64_t *column = &at.dim[row.rank]; *column < columns.hi; *column += BLOCK)
-            fill_block(job, &at, min64(BLOCK, columns.hi - *column));
+            fill_block(job, &at, min64(BLOCK, columns.hi - *column), values);
     } while (next_index(job->box, &row));
     return true;
 }
