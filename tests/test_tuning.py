@@ -46,7 +46,7 @@ def test_a_graph_is_tuned_and_then_compiled_by_the_timings(snug, database, onnx_
     document = json.loads(database.read_text())
     assert len(document["problems"]) == 3  # the first reads channels-first, and the last has an epilogue
     for timings in document["problems"].values():
-        assert {key.split()[0] for key in timings} >= {"implicit_gemm", "im2col", "winograd:0"}
+        assert {key.split()[0] for key in timings} >= {"implicit_gemm:0", "im2col", "winograd:0"}
         timings[key_of(timings, "im2col")] = 1e-12
     database.write_text(json.dumps(document))
     assert "im2col" in snug("dump", graph, "--threads", 1).stdout
@@ -64,7 +64,7 @@ def test_entries_are_checked_when_read(snug, database):
     unsound = {
         "depthwise r0": 1e-15,
         "gone r0": 1e-15,
-        "implicit_gemm r-1": 1e-15,
+        "implicit_gemm:0 r-1": 1e-15,
         "narrow r0": "x",
         "winograd:0 r0": -1,
     }
