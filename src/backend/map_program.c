@@ -143,7 +143,9 @@ static int add_operation(Builder *b, const Expr *expr, int at, const int *slot_o
     }
     int result = count == 2 && is_float(instr->dtype) ? add_affine(b, instr, args, uses) : -1;
     if (result < 0) result = add_step(b, (MapStep){instr->op, instr->dtype, from, .arg = {args[0], args[1], args[2]}});
-    bool may_wrap = !is_float(instr->dtype) && dtypes[instr->dtype].bits < 32 && instr->op < OP_EQUAL;
+    bool may_wrap = !is_float(instr->dtype) && dtypes[instr->dtype].bits < 32 && instr->op < OP_EQUAL &&
+                    (instr->op < OP_MAX || instr->op > OP_XOR) &&
+                    (at < expr->count - 1 || instr->dtype == SNUG_BOOLEAN);
     return may_wrap ? add_rounding(b, instr->dtype, result) : result;
 }
 
@@ -175,7 +177,8 @@ static void mark_widened(Builder *b) {
 
 static double cycles_of(const MapStep *step) {
     if (step->affine) return step->quantises ? 3 : 2;
-    if (step->op == OP_SIN || step->op == OP_COS || step->op == OP_POW || step->op == OP_REM) return 200;
+    if (step->op == OP_POW) return 200;
+    if (step->op == OP_REM || (step->op == OP_DIV && !is_float(step->dtype))) return 20;
     return step->op >= OP_SQRT && step->op <= OP_GELU ? 9 : 3;
 }
 

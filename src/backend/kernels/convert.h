@@ -8,6 +8,9 @@ typedef uint16_t vu16 __attribute__((vector_size(2 * LANES)));
 
 INLINE vu32 blend_bits(vi32 mask, vu32 yes, vu32 no) { return (vu32)blend(mask, (vf32)yes, (vf32)no); }
 
+/* As bits, which may be no float's. */
+INLINE vf32 repeated(const float *p) { return (vf32)((vi32){0} + ((vi32)load_first(p, 1))[0]); }
+
 INLINE float power_of_two(int exponent) { return __builtin_ldexpf(1, exponent); }
 
 INLINE vf32 decode_float(NarrowFloat format, int bits, vu32 x) {

@@ -71,9 +71,6 @@ INLINE void interleave(float *to, const float *from, int64_t plane_stride, int c
     }
 }
 
-/* As bits, which may be no float's. */
-INLINE vf32 repeated(const float *p) { return (vf32)((vi32){0} + ((vi32)load_first(p, 1))[0]); }
-
 /* One shuffle takes all the elements that lie within two vectors. */
 static void thin_out(float *to, const float *from, int stride, int64_t length) {
     vi32 offsets = lane_numbers() * stride & (2 * LANES - 1);
@@ -190,18 +187,25 @@ void KERNEL(move)(const Matrix *to, const Matrix *from, int64_t rows, int64_t co
         size == 2 ? move_as(to, from, rows, columns, 2) : move_as(to, from, rows, columns, 1);
 }
 
+INLINE void convert_line(Dtype dtype, int size, char *own, int64_t stride, float *lanes, int64_t columns,
+                         bool storing) {
+    if (storing)
+        EACH_VECTOR(at, count, columns,
+                    store_narrow(own + at * stride * size, stride, size, count, encode(dtype, load(lanes + at))));
+    else
+        EACH_VECTOR(at, count, columns,
+                    store(lanes + at, decode(dtype, load_narrow(own + at * stride * size, stride, size, count))));
+}
+
 INLINE void convert_as(Dtype dtype, int size, const Matrix *narrow, const Matrix *wide, int64_t rows, int64_t columns,
                        bool storing) {
-    int64_t stride = narrow->column_stride;
     for (int64_t row = 0; row < rows; row++) {
         char *own = (char *)narrow->data + row * narrow->row_stride * size;
         float *lanes = (float *)wide->data + row * wide->row_stride;
-        if (storing)
-            EACH_VECTOR(at, count, columns,
-                        store_narrow(own + at * stride * size, stride, size, count, encode(dtype, load(lanes + at))));
+        if (narrow->column_stride == 1)
+            convert_line(dtype, size, own, 1, lanes, columns, storing);
         else
-            EACH_VECTOR(at, count, columns,
-                        store(lanes + at, decode(dtype, load_narrow(own + at * stride * size, stride, size, count))));
+            convert_line(dtype, size, own, narrow->column_stride, lanes, columns, storing);
     }
 }
 

@@ -3,6 +3,8 @@
 
 #include "backend/kernels/simd.h"
 
+typedef double vf64 __attribute__((vector_size(2 * sizeof(vf32))));
+
 #define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, COUNT(((const float[]){__VA_ARGS__})))
 
 INLINE vf32 horner(vf32 x, const float *coefficients, int count) {
@@ -84,4 +86,35 @@ INLINE vf32 vgelu(vf32 x) { return x * vabs((vf32)((x > 0) & (vi32)splat(1)) - n
 INLINE vf32 verf(vf32 x) {
     vf32 small = x * POLYNOMIAL(x * x, 1.12837911f, -0.376125157f, 0.11281053f, -0.0266497061f, 0.0045161196f);
     return blend(vabs(x) < 0.6f, small, with_sign(1 - 2 * normal_tail(vabs(x) * (float)M_SQRT2), x));
+}
+
+/* Takes whole quarter turns off in doubles. Angles too large for that, and those that are not finite, go one by one. */
+INLINE vf32 vsine(vf32 x, bool is_cosine) {
+    vi32 is_near = vabs(x) < 1e6f;
+    vf32 near = (vf32)((vi32)x & is_near), turns = nearest_whole(near * (float)M_2_PI);
+    vf32 r = __builtin_convertvector(
+        __builtin_convertvector(near, vf64) - __builtin_convertvector(turns, vf64) * M_PI_2, vf32);
+    vu32 quadrant = (vu32) __builtin_convertvector(turns, vi32) + (uint32_t)is_cosine;
+    vf32 y = blend((quadrant & 1) == 0, r * POLYNOMIAL(r * r, 1, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880),
+                   POLYNOMIAL(r * r, 1, -1.f / 2, 1.f / 24, -1.f / 720, 1.f / 40320));
+    y = (vf32)((vu32)y ^ quadrant >> 1 << 31);
+    for (uint32_t far = nonzero_lanes((vf32)~is_near); far; far &= far - 1) {
+        int i = __builtin_ctz(far);
+        y[i] = is_cosine ? cosf(x[i]) : sinf(x[i]);
+    }
+    return y;
+}
+
+/* In doubles this is exact, while the quotient has no more digits than a float. */
+INLINE vf32 vremainder(vf32 a, vf32 b) {
+    vi32 is_plain = (vabs(a) < vabs(b) * 0x1p23f) & (vabs(b) < INFINITY);
+    vf64 dividend = __builtin_convertvector((vf32)((vi32)a & is_plain), vf64),
+         divisor = __builtin_convertvector(blend(is_plain, b, splat(1)), vf64);
+    vf64 whole = __builtin_convertvector(__builtin_convertvector(dividend / divisor, vi32), vf64);
+    vf32 y = with_sign(vabs(__builtin_convertvector(dividend - whole * divisor, vf32)), a);
+    for (uint32_t others = nonzero_lanes((vf32)~is_plain); others; others &= others - 1) {
+        int i = __builtin_ctz(others);
+        y[i] = fmodf(a[i], b[i]);
+    }
+    return y;
 }

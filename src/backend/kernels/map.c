@@ -12,18 +12,10 @@ typedef struct {
 
 typedef struct {
     const MapStep *step;
-    Operand result, arg[3];
+    const Operand *result, *arg[3];
     int64_t rows, columns;
+    uintptr_t upcoming; /* memory to fetch meanwhile, a vector's bytes for each vector */
 } Call;
-
-INLINE vf32 each_lane(Opcode op, vf32 a, vf32 b) {
-    for (int i = 0; i < LANES; i++)
-        a[i] = op == OP_SIN   ? sinf(a[i])
-               : op == OP_COS ? cosf(a[i])
-               : op == OP_POW ? powf(a[i], b[i])
-                              : fmodf(a[i], b[i]);
-    return a;
-}
 
 INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
     switch (op) {
@@ -49,13 +41,26 @@ INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
     case OP_EQUAL: return (vf32)(-(a == b));
     case OP_LESS: return (vf32)(-(a < b));
     case OP_LESS_EQUAL: return (vf32)(-(a <= b));
-    default: return each_lane(op, a, b);
+    case OP_SIN:
+    case OP_COS: return vsine(a, op == OP_COS);
+    case OP_REM: return vremainder(a, b);
+    default:
+        for (int i = 0; i < LANES; i++) a[i] = powf(a[i], b[i]);
+        return a;
     }
 }
 
-static int32_t on_integer(Opcode op, int32_t a, int32_t b) {
-    if (op == OP_SHIFT) return b >= 32 ? 0 : b >= 0 ? (int32_t)((uint32_t)a << b) : a >> (b < -31 ? 31 : -b);
-    return !b ? 0 : (int32_t)(op == OP_DIV ? (int64_t)a / b : (int64_t)a % b);
+/* A double holds the quotient closely enough for its whole part to be right. Dividing by 0 or -1 is multiplying. */
+INLINE vu32 quotient(vi32 a, vi32 b) {
+    vi32 multiplies = (b == 0) | (b == -1), divisor = (vi32)blend_bits(multiplies, (vu32){0} + 1, (vu32)b);
+    vf64 exact = __builtin_convertvector(a, vf64) / __builtin_convertvector(divisor, vf64);
+    return blend_bits(multiplies, (vu32)a * (vu32)b, (vu32) __builtin_convertvector(exact, vi32));
+}
+
+INLINE vu32 shifted(vi32 a, vi32 count) {
+    vu32 left = (vu32)a << (count & 31) & (vu32)(count < 32);
+    return blend_bits(count >= 0, left,
+                      (vu32)(a >> (vi32)(blend_bits(count < -31, (vu32){0} + 31, -(vu32)count) & 31)));
 }
 
 INLINE vu32 on_integers(Opcode op, vi32 a, vi32 b) {
@@ -73,9 +78,9 @@ INLINE vu32 on_integers(Opcode op, vi32 a, vi32 b) {
     case OP_EQUAL: return (vu32)(-(a == b));
     case OP_LESS: return (vu32)(-(a < b));
     case OP_LESS_EQUAL: return (vu32)(-(a <= b));
-    default:
-        for (int i = 0; i < LANES; i++) a[i] = on_integer(op, a[i], b[i]);
-        return (vu32)a;
+    case OP_DIV: return quotient(a, b);
+    case OP_REM: return ((vu32)a - quotient(a, b) * (vu32)b) & (vu32)(b != 0);
+    default: return shifted(a, b);
     }
 }
 
@@ -122,10 +127,11 @@ INLINE vf32 compute(Kind kind, Opcode op, Dtype dtype, vf32 a, vf32 b, vf32 c, c
 }
 
 INLINE void sweep_columns(const Call *call, Kind kind, Opcode op, Dtype dtype, int64_t lo, int64_t hi, int count) {
-    Operand y = call->result, a = call->arg[0], b = call->arg[1], c = call->arg[2];
+    Operand y = *call->result, a = *call->arg[0], b = *call->arg[1], c = *call->arg[2];
     const MapStep step = *call->step;
+    Prefetcher ahead = {call->upcoming, sizeof(vf32)};
     for (int64_t rows = call->rows; rows > 0 && lo < hi; rows--) {
-        for (int64_t j = lo; j < hi; j += LANES)
+        for (int64_t j = lo; j < hi; j += LANES, prefetch_next(&ahead))
             store_some(y.data + j, count,
                        compute(kind, op, dtype, load_some(a.data + (j & a.mask), count),
                                load_some(b.data + (j & b.mask), count), load_some(c.data + (j & c.mask), count),
@@ -145,15 +151,17 @@ INLINE void sweep(const Call *call, Kind kind, Opcode op, Dtype dtype) {
 }
 
 INLINE void sweep_affine(const Call *call, Kind kind, Dtype from) {
-    Operand b = call->arg[1], c = call->arg[2];
+    Operand b = *call->arg[1], c = *call->arg[2];
     const MapStep step = *call->step;
-    const char *a = (const char *)call->arg[0].data;
-    char *y = (char *)call->result.data;
+    const char *a = (const char *)call->arg[0]->data;
+    char *y = (char *)call->result->data;
     int a_size = is_int8(from) ? 1 : 4, y_size = kind == QUANTISE_TO_BYTES ? 1 : 4;
-    int64_t a_row = call->arg[0].row_stride * a_size, a_mask = call->arg[0].mask,
-            y_row = call->result.row_stride * y_size;
+    int64_t a_row = call->arg[0]->row_stride * a_size, a_mask = call->arg[0]->mask,
+            y_row = call->result->row_stride * y_size;
+    Prefetcher ahead = {call->upcoming, sizeof(vf32)};
     for (int64_t rows = call->rows, columns = call->columns; rows > 0; rows--) {
         EACH_VECTOR(j, count, columns, {
+            prefetch_next(&ahead);
             vf32 x =
                 a_size == 1 ? load_widened(from, a + j, 1, count) : load_some((const float *)a + (j & a_mask), count);
             x = affine(kind, from, x, load_some(b.data + (j & b.mask), count), load_some(c.data + (j & c.mask), count),
@@ -221,7 +229,7 @@ static void run_cast(const Call *call) {
 INLINE void run_affine_from(const Call *call, Dtype from) {
     if (!call->step->quantises)
         sweep_affine(call, AFFINE, from);
-    else if (call->result.bytes)
+    else if (call->result->bytes)
         sweep_affine(call, QUANTISE_TO_BYTES, from);
     else if (is_float(call->step->dtype))
         sweep_affine(call, QUANTISE, from);
@@ -230,8 +238,8 @@ INLINE void run_affine_from(const Call *call, Dtype from) {
 }
 
 static __attribute__((noinline)) void run_affine(const Call *call) {
-    if (call->arg[0].bytes)
-        call->arg[0].bytes == SNUG_U8 ? run_affine_from(call, SNUG_U8) : run_affine_from(call, SNUG_S8);
+    if (call->arg[0]->bytes)
+        call->arg[0]->bytes == SNUG_U8 ? run_affine_from(call, SNUG_U8) : run_affine_from(call, SNUG_S8);
     else
         is_float(call->step->from) ? run_affine_from(call, SNUG_F32) : run_affine_from(call, SNUG_S32);
 }
@@ -252,80 +260,129 @@ static bool is_direct(const Matrix *m, bool takes_bytes) {
     return m->column_stride == 1 && (dtypes[m->dtype].bits == 32 || (takes_bytes && is_int8(m->dtype)));
 }
 
-static Operand in_place(const Matrix *m) {
-    return (Operand){m->data, m->row_stride, -1, is_int8(m->dtype) ? m->dtype : SNUG_UNDEFINED};
+/* A matrix that a program reads or writes, either where it lies or by way of a register. */
+typedef struct {
+    const Matrix *matrix;
+    Operand *operand;
+    int64_t size; /* of an element */
+    bool is_direct;
+} Port;
+
+/* A program on its way through some matrices. Between blocks only single fields change: copying a structure that was
+ * just written would wait for all the stores of the last pass. */
+typedef struct {
+    const MapProgram *program;
+    Operand slots[MAX_MAP_SLOTS];
+    Port ports[MAX_MAP_SLOTS]; /* the result's is the last */
+    int n_ports;
+    Call call;
+} Interpreter;
+
+static void add_port(Interpreter *it, const Matrix *m, int slot, bool takes_bytes) {
+    it->ports[it->n_ports++] = (Port){m, &it->slots[slot], dtypes[m->dtype].bits / 8, is_direct(m, takes_bytes)};
 }
 
-static bool stores_directly(const MapProgram *program, const Matrix *out) {
-    return is_direct(out, program->steps[program->n_steps - 1].quantises);
+static void set_operand(Operand *operand, float *data, int64_t row_stride, int64_t mask, Dtype bytes) {
+    operand->data = data;
+    operand->row_stride = row_stride;
+    operand->mask = mask;
+    operand->bytes = bytes;
 }
 
-static Matrix corner_of(const Matrix *m, int64_t row, int64_t column) {
-    Matrix corner = *m;
-    corner.data = (char *)m->data + (row * m->row_stride + column * m->column_stride) * (dtypes[m->dtype].bits / 8);
-    return corner;
-}
-
-/* Makes a block of a matrix an operand, by way of a register. What repeats is loaded once. */
-static Operand fetch(const Matrix *m, const Call *block, Operand reg) {
-    int64_t rows = m->row_stride ? block->rows : 1;
-    if (!m->row_stride) reg.row_stride = 0;
-    KERNEL(convert)(&(Matrix){reg.data, reg.row_stride, 1}, m, rows, m->column_stride ? block->columns : 1, false);
-    if (m->column_stride) return reg;
-    for (int64_t row = 0; row < rows; row++) {
-        float *first = reg.data + row * reg.row_stride;
-        store(first, (vf32)((vi32){0} + ((vi32)load_first(first, 1))[0]));
-    }
-    reg.mask = 0;
-    return reg;
-}
-
-static void run_block(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t row, int64_t column,
-                      Call call, float *registers, Operand *slots) {
-    int64_t pitch = round_up(call.columns, LANES);
+static void lay_out_slots(Interpreter *it, float *registers, int64_t pitch) {
+    const MapProgram *program = it->program;
+    float *constant = registers + program->n_registers * program->register_lanes;
     for (int i = 0; i < program->n_slots; i++) {
         const MapSlot *slot = &program->slots[i];
-        if (slot->reg < 0) continue;
-        slots[i] = (Operand){registers + slot->reg * program->register_lanes, pitch, -1};
-        if (slot->matrix < 0) continue;
-        Matrix corner = corner_of(&matrices[slot->matrix], row, column);
-        slots[i] = is_direct(&corner, slot->is_widened) ? in_place(&corner) : fetch(&corner, &call, slots[i]);
+        if (slot->reg >= 0) {
+            set_operand(&it->slots[i], registers + slot->reg * program->register_lanes, pitch, -1, SNUG_UNDEFINED);
+            continue;
+        }
+        store(constant, (vf32)((vu32){0} + slot->bits));
+        set_operand(&it->slots[i], constant, 0, 0, SNUG_UNDEFINED);
+        constant += LANES;
     }
-    Matrix target = corner_of(out, row, column);
-    Operand *result = &slots[program->steps[program->n_steps - 1].result];
-    if (stores_directly(program, out)) *result = in_place(&target);
-    for (call.step = program->steps; call.step < program->steps + program->n_steps; call.step++) {
-        call.result = slots[call.step->result];
-        for (int i = 0; i < 3; i++) call.arg[i] = slots[call.step->arg[i]];
-        run(&call);
+    /* What repeats is loaded once. */
+    for (const Port *port = it->ports; port < it->ports + it->n_ports; port++) {
+        const Matrix *m = port->matrix;
+        if (port->is_direct)
+            set_operand(port->operand, NULL, m->row_stride, -1, is_int8(m->dtype) ? m->dtype : SNUG_UNDEFINED);
+        else if (port < it->ports + it->n_ports - 1)
+            set_operand(port->operand, port->operand->data, !m->row_stride ? 0 : m->column_stride ? pitch : LANES, m->column_stride ? -1 : 0, SNUG_UNDEFINED);
     }
-    if (!stores_directly(program, out))
-        KERNEL(convert)(&target, &(Matrix){result->data, result->row_stride, 1}, call.rows, call.columns, true);
+}
+
+static void transfer(const Port *port, void *corner, int64_t rows, int64_t columns, bool storing) {
+    const Matrix *m = port->matrix;
+    Matrix own = {corner, m->row_stride, m->column_stride, m->dtype}, lanes = {port->operand->data, port->operand->row_stride, 1};
+    KERNEL(convert)(storing ? &own : &lanes, storing ? &lanes : &own, rows, columns, storing);
+}
+
+static void fetch(const Port *port, const float *corner, const Call *block) {
+    const Matrix *m = port->matrix;
+    int64_t rows = m->row_stride ? block->rows : 1;
+    float *lanes = port->operand->data;
+    if (m->column_stride || port->size < 4) transfer(port, (void *)corner, rows, m->column_stride ? block->columns : 1, false);
+    for (int64_t row = 0; !m->column_stride && row < rows; row++)
+        store(lanes + row * LANES, repeated(port->size < 4 ? lanes + row * LANES : corner + row * m->row_stride));
+}
+
+/* Each pass reads or writes only some of the matrices, so memory would idle during the others. Instead, the passes
+ * take turns at fetching what follows the block in each matrix. */
+static uintptr_t upcoming_for(const Interpreter *it, int step) {
+    const Call *call = &it->call;
+    const Port *port = &it->ports[step];
+    bool follows = step < it->n_ports && it->program->n_steps > 1 && port->is_direct && (call->rows == 1 || port->operand->row_stride == call->columns);
+    return follows ? (uintptr_t)port->operand->data + call->rows * call->columns * port->size : (uintptr_t)call->result->data;
+}
+
+static void run_block(Interpreter *it, int64_t row, int64_t column) {
+    Call *call = &it->call;
+    const Port *out = &it->ports[it->n_ports - 1];
+    void *corner = NULL;
+    for (const Port *port = it->ports; port <= out; port++) {
+        const Matrix *m = port->matrix;
+        corner = (char *)m->data + (row * m->row_stride + column * m->column_stride) * port->size;
+        if (port->is_direct)
+            port->operand->data = corner;
+        else if (port < out)
+            fetch(port, corner, call);
+    }
+    for (int at = 0; at < it->program->n_steps; at++) {
+        call->step = &it->program->steps[at];
+        call->result = &it->slots[call->step->result];
+        for (int i = 0; i < 3; i++) call->arg[i] = &it->slots[call->step->arg[i]];
+        call->upcoming = upcoming_for(it, at);
+        run(call);
+    }
+    if (!out->is_direct) transfer(out, corner, call->rows, call->columns, true);
 }
 
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *registers) {
-    Operand slots[MAX_MAP_SLOTS];
-    float *constants = (float *)registers + program->n_registers * program->register_lanes;
-    bool transposes = false, direct = stores_directly(program, out) && program->n_steps == 1;
-    for (int i = 0; i < program->n_slots; i++) {
-        const MapSlot *slot = &program->slots[i];
-        if (slot->matrix >= 0) {
-            direct &= is_direct(&matrices[slot->matrix], slot->is_widened);
-            transposes |= matrices[slot->matrix].row_stride == 1 && matrices[slot->matrix].column_stride > 1;
-        }
-        if (slot->reg >= 0) continue;
-        store(constants, (vf32)((vu32){0} + slot->bits));
-        slots[i] = (Operand){constants, 0, 0};
-        constants += LANES;
+    Interpreter it;
+    it.program = program;
+    it.n_ports = 0;
+    for (int i = 0; i < program->n_slots; i++)
+        if (program->slots[i].matrix >= 0) add_port(&it, &matrices[program->slots[i].matrix], i, program->slots[i].is_widened);
+    const MapStep *last = &program->steps[program->n_steps - 1];
+    add_port(&it, out, last->result, last->quantises);
+    bool transposes = false, repeats = false, streams = program->n_steps == 1 && it.ports[it.n_ports - 1].is_direct;
+    for (const Port *port = it.ports; port < it.ports + it.n_ports - 1; port++) {
+        streams &= port->is_direct || !port->matrix->column_stride;
+        repeats |= !port->matrix->column_stride;
+        transposes |= port->matrix->row_stride == 1 && port->matrix->column_stride > 1;
     }
-    /* A single instruction on direct operands uses no register, and so needs no blocks. */
-    int64_t width =
-        direct ? columns : min64(columns, transposes ? program->register_lanes / LANES : program->register_lanes);
-    int64_t height = direct ? rows : program->register_lanes / round_up(width, LANES);
-    for (int64_t row = 0; row < rows; row += height)
-        for (int64_t column = 0; column < columns; column += width)
-            run_block(program, matrices, out, row, column,
-                      (Call){.rows = min64(height, rows - row), .columns = min64(width, columns - column)}, registers,
-                      slots);
+    /* A single instruction on direct operands needs no register, but for a vector per row of what repeats. */
+    int64_t vectors = program->register_lanes / LANES;
+    int64_t width = streams ? columns : min64(columns, transposes ? vectors : program->register_lanes);
+    int64_t height = !streams ? program->register_lanes / round_up(width, LANES) : repeats ? vectors : rows;
+    lay_out_slots(&it, registers, round_up(width, LANES));
+    for (int64_t row = 0; row < rows; row += height) {
+        for (int64_t column = 0; column < columns; column += width) {
+            it.call.rows = min64(height, rows - row);
+            it.call.columns = min64(width, columns - column);
+            run_block(&it, row, column);
+        }
+    }
 }

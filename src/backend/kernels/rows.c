@@ -36,8 +36,6 @@ INLINE double fold_row(Opcode op, Term term, const float *x, float *y, int64_t l
     return total;
 }
 
-typedef double vf64 __attribute__((vector_size(2 * sizeof(vf32))));
-
 INLINE void fold_columns(Opcode op, const float *x, int64_t stride, int64_t rows, int vectors, int count, float *out) {
     vf32 folded[CHAINS];
     vf64 totals[CHAINS] = {0};

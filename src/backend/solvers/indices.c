@@ -1,8 +1,8 @@
-/* Maps on s64 and on coordinates, as token ids, masks and positions need. Vector lanes are too narrow for them, so
- * fuse() leaves each operation alone, and it runs here as a plain loop over a block of a row. */
+/* Maps on 64-bit numbers and on coordinates, as token ids, masks and positions need. Vector lanes are too narrow for
+ * them, so fuse() leaves each operation alone, and it runs here as a plain loop over a block of a row. */
 #include "backend/walk.h"
 
-enum { BLOCK = 128, MOST_INSTRS = 4 };
+enum { BLOCK = 256, MOST_INSTRS = 4 };
 
 typedef Number Lanes[BLOCK];
 
@@ -10,35 +10,76 @@ typedef Number Lanes[BLOCK];
     for (int64_t j = 0; j < count; j++) (statement); \
     break
 
-static void load_lanes(const Tensor *t, int64_t at, int64_t step, int64_t count, Number *y) {
+/* NULL unless the numbers lie there as they would in a block. */
+static Number *in_place(const Tensor *t, int64_t at, int64_t step) {
+    bool fits = dtypes[t->dtype].bits == 64 && step == 1 && (uintptr_t)t->data % sizeof(Number) == 0;
+    return fits ? (Number *)t->data + at : NULL;
+}
+
+static inline void load_lanes(const Tensor *t, int64_t at, int64_t step, int64_t count, Number *y) {
+    typedef int32_t Int32 __attribute__((aligned(1)));
+    typedef float Float __attribute__((aligned(1)));
     switch (t->dtype) {
-    case SNUG_S64: EACH_LANE(memcpy(&y[j], (const char *)t->data + (at + j * step) * sizeof *y, sizeof *y));
+    case SNUG_S64:
+    case SNUG_F64: EACH_LANE(memcpy(&y[j], (const char *)t->data + (at + j * step) * sizeof *y, sizeof *y));
+    case SNUG_S32: EACH_LANE(y[j].i = ((const Int32 *)t->data)[at + j * step]);
+    case SNUG_F32: EACH_LANE(y[j].f = ((const Float *)t->data)[at + j * step]);
     case SNUG_BOOLEAN: EACH_LANE(y[j].i = ((const uint8_t *)t->data)[at + j * step] != 0);
     default: EACH_LANE(y[j] = load_number(t->dtype, t->data, at + j * step));
     }
 }
 
-static void store_lanes(const Tensor *t, int64_t at, int64_t step, int64_t count, const Number *x) {
+static const Number *fetch(const Tensor *t, const Shape *at, int64_t count, Number *block) {
+    int64_t place = offset_at(t, at), step = at->rank ? t->strides[at->rank - 1] : 0;
+    if (in_place(t, place, step)) return in_place(t, place, step);
+    step == 1 ? load_lanes(t, place, 1, count, block) : load_lanes(t, place, step, count, block);
+    return block;
+}
+
+static inline void store_lanes(const Tensor *t, int64_t at, int64_t step, int64_t count, const Number *x) {
     switch (t->dtype) {
-    case SNUG_S64: EACH_LANE(((int64_t *)t->data)[at + j * step] = x[j].i);
+    case SNUG_S64:
+    case SNUG_F64: EACH_LANE(((Number *)t->data)[at + j * step] = x[j]);
     case SNUG_S32: EACH_LANE(((int32_t *)t->data)[at + j * step] = (int32_t)x[j].i);
     case SNUG_F32: EACH_LANE(((float *)t->data)[at + j * step] = (float)x[j].f);
     default: EACH_LANE(((uint8_t *)t->data)[at + j * step] = (uint8_t)x[j].i);
     }
 }
 
-static void convert_lanes(Dtype to, Dtype from, const Number *x, int64_t count, Number *y) {
-    switch (is_float(from) ? SNUG_UNDEFINED : to) {
-    case SNUG_S64:
-    case SNUG_S32: EACH_LANE(y[j] = x[j]);
+/* Returns x itself if storing it converts it. */
+static const Number *convert_lanes(Dtype to, Dtype from, const Number *x, int64_t count, Number *y) {
+    if (is_float(from) == is_float(to) && to != SNUG_BOOLEAN) return x;
+    switch (is_float(from) && to != SNUG_S64 ? SNUG_UNDEFINED : to) {
+    case SNUG_S64: EACH_LANE(y[j].i = fabs(x[j].f) < 0x1p63 ? (int64_t)x[j].f : convert_number(to, from, x[j]).i);
     case SNUG_BOOLEAN: EACH_LANE(y[j].i = x[j].i != 0);
     case SNUG_F32: EACH_LANE(y[j].f = (float)x[j].i);
+    case SNUG_F64: EACH_LANE(y[j].f = (double)x[j].i);
     default: EACH_LANE(y[j] = convert_number(to, from, x[j]));
     }
+    return y;
 }
 
-/* False if it does not know the operation. */
-static bool operate(Opcode op, const Number *a, const Number *b, const Number *c, int64_t count, Number *y) {
+/* These two return false if they do not know the operation. */
+static bool on_doubles(Opcode op, const Number *a, const Number *b, const Number *c, int64_t count, Number *y) {
+    switch (op) {
+    case OP_NEG: EACH_LANE(y[j].f = -a[j].f);
+    case OP_ABS: EACH_LANE(y[j].f = fabs(a[j].f));
+    case OP_SQRT: EACH_LANE(y[j].f = sqrt(a[j].f));
+    case OP_EXP: EACH_LANE(y[j].f = exp(a[j].f));
+    case OP_ADD: EACH_LANE(y[j].f = a[j].f + b[j].f);
+    case OP_SUB: EACH_LANE(y[j].f = a[j].f - b[j].f);
+    case OP_MUL: EACH_LANE(y[j].f = a[j].f * b[j].f);
+    case OP_DIV: EACH_LANE(y[j].f = a[j].f / b[j].f);
+    case OP_EQUAL: EACH_LANE(y[j].i = a[j].f == b[j].f);
+    case OP_LESS: EACH_LANE(y[j].i = a[j].f < b[j].f);
+    case OP_LESS_EQUAL: EACH_LANE(y[j].i = a[j].f <= b[j].f);
+    case OP_SELECT: EACH_LANE(y[j] = a[j].i ? b[j] : c[j]);
+    default: return false;
+    }
+    return true;
+}
+
+static bool on_integers(Opcode op, const Number *a, const Number *b, const Number *c, int64_t count, Number *y) {
     switch (op) {
     case OP_NEG: EACH_LANE(y[j].i = (int64_t)(0 - (uint64_t)a[j].i));
     case OP_ABS: EACH_LANE(y[j].i = a[j].i < 0 ? (int64_t)(0 - (uint64_t)a[j].i) : a[j].i);
@@ -61,24 +102,35 @@ static bool operate(Opcode op, const Number *a, const Number *b, const Number *c
     return true;
 }
 
-static void fill_block(const Job *job, const Shape *at, int64_t count, Lanes *values) {
+static bool operate(const Expr *expr, const Instr *instr, const Number *const *values, int64_t count, Number *y) {
+    const int *arg = instr->arg;
+    bool has_floats = is_float(expr->instrs[arg[arity(instr->op) - 1]].dtype);
+    return (has_floats ? on_doubles : on_integers)(instr->op, values[arg[0]], values[arg[1]], values[arg[2]], count, y);
+}
+
+static void fill_block(const Job *job, const Shape *at, int64_t count, Lanes *blocks) {
     const Expr *expr = &job->node->expr;
     int last = at->rank - 1;
+    int64_t place = offset_at(job->out, at), step = last < 0 ? 0 : job->out->strides[last];
+    Number *result = in_place(job->out, place, step);
+    const Number *values[MOST_INSTRS] = {0};
     for (int i = 0; i < expr->count; i++) {
         const Instr *instr = &expr->instrs[i];
-        const Tensor *x = job->in + (instr->op == OP_LOAD ? instr->imm.i : 0);
-        const int *arg = instr->arg;
-        Number *y = values[i];
+        Number *y = result && i == expr->count - 1 ? result : blocks[i];
+        values[i] = y;
         switch (instr->op) {
-        case OP_LOAD: load_lanes(x, offset_at(x, at), last < 0 ? 0 : x->strides[last], count, y); break;
+        case OP_LOAD: values[i] = fetch(&job->in[instr->imm.i], at, count, y); break;
         case OP_CONSTANT: EACH_LANE(y[j] = instr->imm);
         case OP_INDEX: EACH_LANE(y[j].i = at->dim[instr->imm.i] + (instr->imm.i == last ? j : 0));
-        case OP_CAST: convert_lanes(instr->dtype, expr->instrs[arg[0]].dtype, values[arg[0]], count, y); break;
-        default: operate(instr->op, values[arg[0]], values[arg[1]], values[arg[2]], count, y);
+        case OP_CAST:
+            values[i] = convert_lanes(instr->dtype, expr->instrs[instr->arg[0]].dtype, values[instr->arg[0]], count, y);
+            break;
+        default: operate(expr, instr, values, count, y);
         }
     }
-    store_lanes(job->out, offset_at(job->out, at), last < 0 ? 0 : job->out->strides[last], count,
-                values[expr->count - 1]);
+    const Number *y = values[expr->count - 1];
+    if (y != result)
+        step == 1 ? store_lanes(job->out, place, 1, count, y) : store_lanes(job->out, place, step, count, y);
 }
 
 static bool run(const Job *job) {
@@ -105,13 +157,14 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     bool is_wide = false;
     for (int i = 0; i < node->expr.count; i++) {
         const Instr *instr = &node->expr.instrs[i];
-        is_wide |= instr->dtype == SNUG_S64 || instr->op == OP_INDEX;
+        is_wide |= dtypes[instr->dtype].bits == 64 || instr->op == OP_INDEX;
         if (arity(instr->op) && (i < node->expr.count - 1 || i >= MOST_INSTRS)) return "has several operations";
-        if (instr->op > OP_CAST && !operate(instr->op, NULL, NULL, NULL, 0, NULL)) return "has a rare operation";
+        if (instr->op > OP_CAST && !operate(&node->expr, instr, (const Number *[MOST_INSTRS]){0}, 0, NULL))
+            return "has a rare operation";
     }
     Dtype to = node->dtype;
-    if (!is_wide || (to != SNUG_S64 && to != SNUG_S32 && to != SNUG_F32 && to != SNUG_BOOLEAN))
-        return "is not arithmetic on indices";
+    if (!is_wide || (dtypes[to].bits != 64 && to != SNUG_S32 && to != SNUG_F32 && to != SNUG_BOOLEAN))
+        return "is not arithmetic on 64 bits or coordinates";
     set_offer(proposal, row_grain(node, SNUG_ALIGNMENT), cost, run, NULL);
     proposal->offer.overwrites = UINT32_MAX;
     return NULL;

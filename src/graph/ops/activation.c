@@ -81,9 +81,14 @@ static Value swish(Graph *g, const Call *call) {
 
 static Value gated_gelu(Graph *g, const Call *call) { return mul(g, gelu(g, call), call->in[1]); }
 static Value gated_swish(Graph *g, const Call *call) { return mul(g, swish(g, call), call->in[1]); }
-static Value mish(Graph *g, const Call *call) {
-    return mul(g, call->in[0], unary(g, OP_TANH, softplus(g, call->in[0])));
+
+/* tanh(softplus x) is n / (n + 2) for n = (1 + e^x)^2 - 1, and rounds to 1 long before that overflows. */
+static Value mish_gate(Graph *g, Value x) {
+    Value power = unary(g, OP_EXP, clamp(g, x, -INFINITY, 20)), n = mul(g, power, plus(g, power, 2));
+    return divide(g, n, plus(g, n, 2));
 }
+
+static Value mish(Graph *g, const Call *call) { return mul(g, call->in[0], mish_gate(g, call->in[0])); }
 static Value softsign(Graph *g, const Call *call) {
     return divide(g, call->in[0], plus(g, unary(g, OP_ABS, call->in[0]), 1));
 }
@@ -162,7 +167,7 @@ static Value gate_backward(Graph *g, const Call *call, Value gate, Value gate_sl
 }
 
 static Value mish_backward(Graph *g, const Call *call) {
-    Value gate = unary(g, OP_TANH, softplus(g, call->in[0]));
+    Value gate = mish_gate(g, call->in[0]);
     return gate_backward(g, call, gate, mul(g, one_minus(g, square(g, gate)), sigmoid(g, call->in[0])));
 }
 
