@@ -5,6 +5,7 @@ sources += files(
   'graph.c',
   'identity.c',
   'overlap.c',
+  'limits.c',
   'pipeline.c',
   'profile.c',
   'run.c',

@@ -10,7 +10,6 @@ typedef struct {
     Graph *(*make)(Pool *pool, const void *context);
     const void *context;
     bool is_being_tuned; /* steps get their keys, but stored timings are not read */
-    bool recomputes;     /* cheap values, to meet a limit */
     Choices choices;     /* of a saved program, which stand if they still meet the limits */
 } Source;
 
@@ -22,7 +21,10 @@ Preferences preferences_of(Pool *pool, const snug_options *options, const Tuning
 /* The names of the stages before memory is planned, from 0 until NULL. */
 const char *pass_name(int index);
 
-/* The graph as it is after the named pass. */
+/* The graph as it is after the named pass, or after all if that is NULL. */
+Graph *lower(Pool *pool, Source source, const Preferences *preferences, const char *last_pass);
+
+/* The same for a name that a user gave. */
 Graph *lower_until(Pool *pool, Source source, const snug_options *options, const char *last_pass);
 
 const Plan *make_plan(Pool *pool, Source source, const snug_options *options);

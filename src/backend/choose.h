@@ -10,6 +10,7 @@ typedef struct {
     const Cpu *cpu;
     const char *forced; /* "name" or "name:variant", or NULL */
     bool exact;
+    bool recomputes; /* cheap values, to meet a limit */
     /* Where memory is limited: how dear weights and scratch are, from 0 to THRIFTIEST, and the scratch of some choices.
      */
     int weight_thrift, scratch_thrift;

@@ -172,6 +172,7 @@ typedef struct {
     int n_inputs, n_outputs;
     bool is_exact;               /* as in snug_options */
     bool multiplies_bf16;        /* the processor has an instruction for that */
+    bool recomputes;             /* some values are computed twice, to save memory */
     bool is_swept;               /* no node has been added or replaced since sweep() */
     const char *origin;          /* given to the nodes that are being added */
     struct Evaluated *evaluated; /* what evaluate() has worked out */
