@@ -124,7 +124,7 @@ static void move_newborn(Map *m, const int *born, int count, int64_t *offsets) {
 
 void keep_with_owners(Pool *parent, Tenant *tenants, int count, int64_t arena_bytes, const Machine *machine) {
     enum { MOST_TENANTS = 2048, ROUNDS = 2 }; /* the second knows what the run before left */
-    if (count > MOST_TENANTS) return;
+    if (count > MOST_TENANTS || !arena_bytes) return;
     Pool *pool = pool_child(parent);
     Map m = {machine,
              tenants,
