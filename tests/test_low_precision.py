@@ -144,6 +144,17 @@ def test_bf16_products_sum_in_f32(onnx_file, run, snug, rng, product, isa):
     assert not is_native or "by bf16_" in snug("dump", path, "--after", "operands").stdout
 
 
+@pytest.mark.parametrize(
+    ("op", "x_shape", "w_shape"), [("MatMul", (2, 32770), (32770, 3)), ("Conv", (1, 670, 7, 8), (3, 670, 7, 7))]
+)
+def test_long_bf16_sums_lose_no_term_when_halved(onnx_file, run, rng, op, x_shape, w_shape):
+    x, w = (rng.integers(1, 4, shape).astype(np.float32) for shape in (x_shape, w_shape))
+    text = f"""g (float{list(x_shape)} x) => (float[] y) {{
+        n = Cast<to = 16>(x)  a = Cast<to = 1>(n)  b = Cast<to = 1>(w)  y = {op}(a, b) }}"""
+    y = run(onnx_file(text, w=w.astype(ml_dtypes.bfloat16)), {"x": x})["y"]
+    np.testing.assert_array_equal(y, in_doubles(op, x.astype(float), w.astype(float)))
+
+
 def test_blocks_narrower_than_a_vector_are_widened_ahead(onnx_file, run, rng):
     path, weights = narrow_product(onnx_file, rng, "int4", 1, 8, transposed=False)
     x = rng.normal(0, 1, (3, 192)).astype(np.float32)

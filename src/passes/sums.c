@@ -11,6 +11,12 @@ enum {
 
 static Span half_of(int64_t extent, int half) { return half ? (Span){extent / 2, extent} : (Span){0, extent / 2}; }
 
+/* An even depth has even halves, which a product of bf16 needs. */
+static Span half_of_depth(int64_t depth, int half) {
+    int64_t middle = round_up(depth / 2, 2);
+    return half ? (Span){middle, depth} : (Span){0, middle};
+}
+
 static Value part_of(Graph *g, Value x, int axis, Span span) { return slice(g, x, axis, span.lo, length(span), 1); }
 
 static void keep_taps(Taps *taps, Span span) {
@@ -49,7 +55,7 @@ static bool halve_matmul(Graph *g, Node *node, int half) {
     int64_t depth = last_extent(node->in[0]),
             blocks = node->n_core > SCALES ? node->in[SCALES]->shape.dim[last - 1] : 1;
     if (depth <= MOST_BLOCKED || weighs_values(node)) return false;
-    Span span = half_of(blocks > 1 ? blocks : depth, half);
+    Span span = blocks > 1 ? half_of(blocks, half) : half_of_depth(depth, half);
     for (int i = SCALES; blocks > 1 && i < node->n_core; i++) node->in[i] = part_of(g, node->in[i], last - 1, span);
     if (blocks > 1) span = (Span){span.lo * (depth / blocks), span.hi * (depth / blocks)};
     node->in[0] = part_of(g, node->in[0], last, span);
@@ -77,8 +83,8 @@ static bool halve_conv(Graph *g, Node *node, int half) {
     bool is_thin = depth <= THIN && (conv->groups > 1 || depth * last_extent(node) == 1);
     if (terms <= (is_thin ? MOST_UNBLOCKED : MOST_BLOCKED)) return false;
     if (conv->groups == 1 && depth > taps) {
-        node->in[0] = part_of(g, node->in[0], last, half_of(depth, half));
-        node->in[1] = part_of(g, node->in[1], last - (conv->direction == CONV_FORWARD), half_of(depth, half));
+        node->in[0] = part_of(g, node->in[0], last, half_of_depth(depth, half));
+        node->in[1] = part_of(g, node->in[1], last - (conv->direction == CONV_FORWARD), half_of_depth(depth, half));
         return true;
     }
     if (taps == 1) return false;
