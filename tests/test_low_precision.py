@@ -170,3 +170,21 @@ def test_bytes_are_concatenated_as_bytes(onnx_file, run, snug, rng):
     wanted = np.concatenate([np.round(a / 4) + 9, b], axis=1).transpose(0, 2, 1)
     np.testing.assert_array_equal(run(path, {"a": a, "b": b})["y"], wanted)
     assert "f32 2x35x40" not in snug("dump", path, "--after", "operands").stdout
+
+
+@pytest.mark.parametrize(
+    ("rows", "ops"),
+    [
+        (3, "m = Mul(c, e)  y = Transpose(m)"),
+        (1, "m = Mul(c, e)  y = QuantizeLinear(m, step)"),
+        (1, "m = Max(c, e)  y = QuantizeLinear(m, step)"),
+    ],
+)
+def test_bytes_meet_a_repeated_number(onnx_file, run, rng, rows, ops):
+    kind = "uint8" if "Quantize" in ops else "float"
+    text = f"g (uint8[{rows}, 4] x) => ({kind}[] y) {{ c = Cast<to = 1>(x)  e = Expand(number, shape)  {ops} }}"
+    path = onnx_file(text, number=np.array(0.75, np.float32), shape=np.array([3, 4]), step=np.array(2, np.float32))
+    inputs = {"x": levels(rng, (rows, 4), np.uint8)}
+    np.testing.assert_array_equal(
+        run(path, inputs)["y"], ReferenceEvaluator(str(path)).run(None, inputs)[0], strict=True
+    )

@@ -208,8 +208,9 @@ static bool has_full_windows(const Node *pool) {
 static bool is_dequantized_alike(Value x, Dequantized *found) {
     Number factor;
     Value scale = peel(&x, OP_MUL), zero = peel(&x, OP_SUB);
-    if (!scale || x->dtype != SNUG_F32 || !is_scalar(scale, &factor) || !(factor.f > 0 && factor.f < INFINITY) ||
-        (zero && (volume(&zero->shape) != 1 || !is_whole(zero))) || !is_op(x, OP_CAST) || !is_int8(x->in[0]->dtype))
+    if (!scale || x->dtype != SNUG_F32 || volume(&scale->shape) != 1 || !is_scalar(scale, &factor) ||
+        !(factor.f > 0 && factor.f < INFINITY) || (zero && (volume(&zero->shape) != 1 || !is_whole(zero))) ||
+        !is_op(x, OP_CAST) || !is_int8(x->in[0]->dtype))
         return false;
     *found = (Dequantized){x->in[0], zero, scale};
     return true;

@@ -116,7 +116,8 @@ static Value gather_constants(Graph *g, Value node, void *context) {
     Value zero = shifted == rounded ? NULL : shifted->in[1], same = unchanged_levels(g, sum, zero, node);
     if (same) return same;
     Value y = unary(g, OP_ROUND, total_of(g, sum));
-    return cast(g, zero ? add(g, y, zero) : y, node->dtype);
+    /* A number that was gathered may have been repeated, and have given the result its shape. */
+    return broadcast(g, cast(g, zero ? add(g, y, zero) : y, node->dtype), node->shape);
 }
 
 /* Whether x is a few maps away from bytes. */
