@@ -34,8 +34,6 @@ static const struct {
     {"operands", .choose = choose_solvers}, /* for the copies that the last two added */
 };
 
-const char *pass_name(int index) { return index < COUNT(passes) ? passes[index].name : NULL; }
-
 Graph *lower(Pool *pool, Source source, const Preferences *preferences, const char *last_pass) {
     Graph *g = source.make(pool, source.context);
     g->is_exact = preferences->exact;

@@ -18,10 +18,7 @@ Source model_source(const Model *model);
 /* `tuning` may be NULL. */
 Preferences preferences_of(Pool *pool, const snug_options *options, const TuningDb *tuning);
 
-/* The names of the stages before memory is planned, from 0 until NULL. */
-const char *pass_name(int index);
-
-/* The graph as it is after the named pass, or after all if that is NULL. */
+/* The graph as it is after the named pass. */
 Graph *lower(Pool *pool, Source source, const Preferences *preferences, const char *last_pass);
 
 /* The same for a name that a user gave. */
