@@ -34,7 +34,8 @@ static void folds_and_sorts_rank_nan_highest(void **state) {
     Value x = FLOATS(SHAPE(2, 4), 3, 1, 3, 0, 2, NAN, 5, NAN);
     EXPECT(reduce(g, FOLD_MAX, x, 2), 3, NAN);
     EXPECT(reduce(g, FOLD_ARGMAX, x, 2), 0, 1);
-    EXPECT(argsort(g, x, 1), 3, 1, 0, 2, 0, 2, 1, 3);
+    EXPECT(argsort(g, FOLD_MIN, x, 1, 4), 3, 1, 0, 2, 0, 2, 1, 3);
+    EXPECT(argsort(g, FOLD_MIN, x, 1, 2), 3, 1, 0, 2);
     EXPECT(cumsum(g, x, 0), 3, 1, 3, 0, 5, NAN, 8, NAN);
     EXPECT(norm(g, NORM_SOFTMAX, FLOATS(SHAPE(3), 7, -INFINITY, 7), 0), 0.5, 0, 0.5);
     EXPECT(norm(g, NORM_LAYER, FLOATS(SHAPE(2), 1, 5), 0), -1, 1);

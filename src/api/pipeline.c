@@ -26,6 +26,7 @@ static const struct {
     {"sums", split_long_sums},
     {"fuse", fuse},
     {"attention", fuse_attention},
+    {"absorb", absorb_maps},
     {"trim", trim_constants},
     {"recompute", .choose = recompute_if_wanted},
     {"copies", insert_copies},

@@ -10,8 +10,8 @@ extern const Solver map_solver, reduce_solver, pool_solver, norm_solver, gather_
     winners_solver, matmul_solver, attention_solver, narrow_matmul_solver, implicit_gemm_solver, first_layer_solver,
     planar_solver, depthwise_solver, winograd_solver, small_group_solver, im2col_solver, narrow_solver,
     gradient_gemm_solver, gradient_winograd_solver, int8_conv_solver, int8_depthwise_solver, int8_pool_solver,
-    int8_matmul_solver, bf16_conv_solver, bf16_matmul_solver, indices_solver, cumsum_solver, argsort_solver,
-    reference_solver;
+    int8_matmul_solver, bf16_conv_solver, bf16_matmul_solver, indices_solver, plain_matmul_solver, leaders_solver,
+    cumsum_solver, argsort_solver, reference_solver;
 
 const Solver *const solvers[] = {
     &map_solver,
@@ -42,6 +42,8 @@ const Solver *const solvers[] = {
     &bf16_conv_solver,
     &bf16_matmul_solver,
     &indices_solver,
+    &plain_matmul_solver,
+    &leaders_solver,
     &cumsum_solver,
     &argsort_solver,
     &reference_solver,

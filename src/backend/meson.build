@@ -29,6 +29,7 @@ sources += files(
   'solvers/narrow_matmul.c',
   'solvers/norm.c',
   'solvers/panels.c',
+  'solvers/plain_matmul.c',
   'solvers/planar.c',
   'solvers/reduce.c',
   'solvers/reference.c',

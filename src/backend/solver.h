@@ -61,6 +61,10 @@ static inline void set_offer(Proposal *proposal, Shape grain, Cost (*cost)(const
 static inline const void *state_of(const Node *node) { return node->offer->state; }
 static inline float *floats_at(const Tensor *t, int64_t offset) { return (float *)t->data + offset; }
 
+static inline void *element_at(const Tensor *t, const Shape *at) {
+    return (char *)t->data + offset_at(t, at) * (dtypes[t->dtype].bits / 8);
+}
+
 /* A grain of 1 on every axis but the last. */
 static inline Shape row_grain(const Node *node, int64_t columns) {
     Shape grain = {.rank = node->shape.rank};

@@ -18,6 +18,13 @@ bool next_block(Blocks *blocks);
  * leaving them length 1. Returns the length of the line that they form, which is in row-major order. */
 int64_t take_line(Box *rest, int axis, const Tensor *tensors, int count);
 
+/* The last axis that is longer than 1, or else the first. */
+static inline int innermost_long_axis(const Box *box) {
+    int axis = box->rank - 1;
+    while (axis > 0 && length(box->axis[axis]) == 1) axis--;
+    return axis;
+}
+
 /* The rows of a box, in order, as runs that are evenly spaced in each of some tensors. */
 typedef struct {
     Box rest;

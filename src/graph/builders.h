@@ -60,8 +60,9 @@ Value guarded_softmax(Graph *g, Value x, Guard guard);
 
 Value cumsum(Graph *g, Value x, int axis);
 
-/* The s64 positions that sort x along `axis` in rising order, stably, with NaN last. */
-Value argsort(Graph *g, Value x, int axis);
+/* The first `count` of the s64 positions that sort x along `axis` stably, from its FOLD_MIN or FOLD_MAX on, with NaN
+ * last. */
+Value argsort(Graph *g, Fold first, Value x, int axis, int64_t count);
 
 /* ---- Indexing: indices are integers, and count from the end if negative; one out of range fails the run ---- */
 

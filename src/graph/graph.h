@@ -119,7 +119,7 @@ struct Node {
         struct {
             Fold fold;
             uint32_t axes;
-        } reduce;
+        } reduce; /* a sum may have a second input, which broadcasts to the first and multiplies it */
         struct {
             Fold fold;
             Taps taps[MAX_SPATIAL];

@@ -62,7 +62,7 @@ Span needed_span(const Node *node, int input, int axis, const Box *box) {
     if (input >= node->n_core) return broadcast_span(node, x, axis, box);
     switch (node->prim) {
     case PRIM_CONCAT: return axis == node->along.axis ? part_span(node, input, box->axis[axis]) : box->axis[axis];
-    case PRIM_REDUCE: return node->reduce.axes >> axis & 1 ? whole_axis(x, axis) : box->axis[axis];
+    case PRIM_REDUCE: return node->reduce.axes >> axis & 1 ? whole_axis(x, axis) : broadcast_span(node, x, axis, box);
     case PRIM_WINDOW:
         return axis == 0 || axis == last ? box->axis[axis] : read_by(node->window.taps[axis - 1], box->axis[axis]);
     case PRIM_NORM: return axis == last ? whole_axis(x, axis) : box->axis[axis];

@@ -47,8 +47,11 @@ static Number reduce_element(const Step *step, const Shape *index) {
     for (int axis = 0; axis < part.rank; axis++)
         if (!(node->reduce.axes >> axis & 1)) part.axis[axis] = (Span){index->dim[axis], index->dim[axis] + 1};
     Shape at = box_start(&part);
-    for (int64_t i = 0, count = box_volume(&part); i < count; i++, next_index(&part, &at))
-        fold_in(&f, load(step->in, offset_at(step->in, &at)), i);
+    for (int64_t i = 0, count = box_volume(&part); i < count; i++, next_index(&part, &at)) {
+        Number term = load(step->in, offset_at(step->in, &at));
+        if (node->n_core > 1) term.f *= load_input(step, 1, &at).f;
+        fold_in(&f, term, i);
+    }
     return folded(&f);
 }
 
@@ -125,6 +128,7 @@ static int line_axis(const Node *node) {
 typedef struct {
     const Tensor *tensor;
     int64_t first, stride;
+    bool falls; /* when it is sorted */
 } Line;
 
 static Line line_at(const Tensor *t, const Shape *start, int axis) {
@@ -182,9 +186,15 @@ static void cumsum_line(Line x, Line y, int64_t count) {
     }
 }
 
+static Number sort_key(Line x, int64_t i) {
+    Number key = get(x, i);
+    return !x.falls ? key : is_float(x.tensor->dtype) ? (Number){.f = -key.f} : (Number){.i = ~key.i};
+}
+
 static bool position_before(Line x, int64_t a, int64_t b) {
     Dtype dtype = x.tensor->dtype;
-    return a < b ? !sorts_before(dtype, get(x, b), get(x, a)) : sorts_before(dtype, get(x, a), get(x, b));
+    Number of_a = sort_key(x, a), of_b = sort_key(x, b);
+    return a < b ? !sorts_before(dtype, of_b, of_a) : sorts_before(dtype, of_a, of_b);
 }
 
 /* Puts `position` into the heap's vacant `slot`, or as far below it as it belongs. */
@@ -198,8 +208,10 @@ static void sift_down(Line x, Line heap, int64_t count, int64_t slot, int64_t po
 }
 
 /* Heapsort, because qsort may allocate and cannot stride. */
-static void argsort_line(Line x, Line y, int64_t count) {
+static void argsort_line(Line x, int64_t elements, Line y, int64_t count) {
     for (int64_t i = count - 1; i >= 0; i--) sift_down(x, y, count, i, i);
+    for (int64_t i = count; i < elements; i++)
+        if (position_before(x, i, get(y, 0).i)) sift_down(x, y, count, 0, i);
     for (int64_t last = count - 1; last > 0; last--) {
         int64_t displaced = get(y, last).i;
         set(y, last, get(y, 0));
@@ -213,7 +225,10 @@ static bool fill_line(const Step *step, const Shape *start, int axis) {
     switch (step->node->prim) {
     case PRIM_NORM: norm_line(step, *start, x, count); return true;
     case PRIM_CUMSUM: cumsum_line(x, y, count); return true;
-    case PRIM_ARGSORT: argsort_line(x, y, count); return true;
+    case PRIM_ARGSORT:
+        x.falls = step->node->along.fold == FOLD_MAX;
+        argsort_line(x, step->node->in[0]->shape.dim[axis], y, count);
+        return true;
     default: return scatter_line(step, *start, x, y, count);
     }
 }

@@ -90,7 +90,9 @@ static Value sink(Graph *g, Value node, void *context) {
     switch (node->prim) {
     case PRIM_RESHAPE: return reshape_first(g, node);
     case PRIM_MAP: return leading_transpose(node) ? sink_transpose(g, node) : map_first(g, node);
-    case PRIM_REDUCE: return node->reduce.fold == FOLD_ARGMAX ? KEEP : sink_transpose(g, node);
+    case PRIM_REDUCE:
+        return node->reduce.fold == FOLD_ARGMAX && __builtin_popcount(node->reduce.axes) > 1 ? KEEP
+                                                                                             : sink_transpose(g, node);
     /* Positions that come at run time may lie anywhere, and are best shared by a row of channels. */
     case PRIM_RESAMPLE: return node->in[1]->constant ? sink_transpose(g, node) : KEEP;
     case PRIM_SLICE:

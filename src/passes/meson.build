@@ -1,5 +1,6 @@
 sources += files(
   'recompute.c',
+  'absorb.c',
   'attention.c',
   'convolutions.c',
   'copies.c',

@@ -163,6 +163,29 @@ typedef struct {
     int64_t taps, index_tap, weight_tap;
 } Lookup;
 
+static inline bool has_vector_arithmetic(Dtype dtype) {
+    return dtype == SNUG_F32 || dtype == SNUG_F64 || dtype == SNUG_S32 || dtype == SNUG_S64;
+}
+
+enum { MOST_RANKS = 10 };
+
+/* Each column of `out` gets the s64 rows of the `count` least in that of x, which is f32 or s32. Ties keep
+ * their order. x's row stride is 1, or both column strides are, or there is one column. */
+typedef struct {
+    Matrix x, out;
+    int64_t rows, columns;
+    int count;
+    bool falls;     /* the greatest come first instead */
+    bool nan_leads; /* or else it comes last */
+} Ranking;
+
+/* c = a b, for `count` matrices that lie the steps apart. b and c have dense rows, and all have a's type. */
+typedef struct {
+    Matrix a, b, c;
+    int64_t m, n, depth;
+    int64_t count, a_step, b_step, c_step;
+} Products;
+
 /* A part of a matrix of narrow weights, from `row` and `column` on, that is to be widened into `panel`. Integers become
  * (weight - zero) * scale. Those parameters have an element for each block, whose columns are 1 or whole vectors. */
 typedef struct {
@@ -225,8 +248,10 @@ typedef struct {
     /* For each channel, the position of the first maximum or NaN; -1 if there are no contenders. */
     void (*winners)(const Contenders *contenders, int64_t channels, int64_t *out);
     void (*depthwise)(const WindowRow *row);
-    void (*pool)(const WindowRow *row, Opcode op); /* OP_ADD or OP_MAX; no weights and no finish */
-    const WinogradForm *winograd_forms;            /* ends with an empty one */
+    /* By OP_ADD or OP_MAX, with no finish. A sum has a weight for each pixel, `weight_stride` apart. For a maximum,
+     * the floats may really be f16 or bf16. */
+    void (*pool)(const WindowRow *row, Opcode op, Dtype dtype);
+    const WinogradForm *winograd_forms; /* ends with an empty one */
     /* All the GEMMs of form 0, whose points lie the given strides apart, for FUSED_TILES rows of FUSED_SLICE and one
      * vector of columns. b is the filter, which is transformed in registers. NULL where those are too few. */
     void (*winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point);
@@ -261,8 +286,13 @@ typedef struct {
     bool (*scatter)(const Lookup *lookup, Opcode op);
     void (*resample)(const Lookup *lookup); /* f32 by s32. Either an index serves a row, or `step` is 1 */
 
-    /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN. One of x's strides is 1. */
-    void (*fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
+    /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN; f16 and bf16 give f32. A sum of f32 may
+     * have `factors` for x. The row strides are 1, or the column strides, or there is one column. */
+    void (*fold)(Opcode op, const Matrix *x, const Matrix *factors, int64_t rows, int64_t columns, void *out);
+    /* Also rounds them into y. The totals fill whole vectors. */
+    void (*add_to_totals)(double *totals, const float *x, float *y, int64_t count);
+    void (*rank)(const Ranking *ranking);
+    void (*products)(const Products *products);
     float (*softmax)(const float *x, float *y, int64_t count, bool logarithm); /* returns the largest of x */
     void (*standardise)(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre, float epsilon);
 

@@ -108,11 +108,6 @@ INLINE vf32 shuffle(vf32 a, vf32 b, vi32 index) {
 #endif
 }
 
-INLINE float combine_lanes(Opcode op, vf32 x) {
-    UNROLL for (int step = LANES / 2; step > 0; step /= 2) x = combine(op, x, shuffle(x, x, lane_numbers() ^ step));
-    return x[0];
-}
-
 enum { CACHE_LINE = 64 };
 
 /* Walks through a GEMM's upcoming memory, a little with each step of the depth. */
@@ -188,7 +183,7 @@ void KERNEL(group_gemm)(const GroupGemm *gemm);
 void KERNEL(group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);
 void KERNEL(winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point);
 void KERNEL(depthwise)(const WindowRow *row);
-void KERNEL(pool)(const WindowRow *row, Opcode op);
+void KERNEL(pool)(const WindowRow *row, Opcode op, Dtype dtype);
 void KERNEL(winners)(const Contenders *contenders, int64_t channels, int64_t *out);
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *registers);
@@ -201,7 +196,10 @@ void KERNEL(accumulate)(const Matrix *to, const Matrix *from, int64_t rows, int6
 void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing);
-void KERNEL(fold)(Opcode op, const Matrix *x, int64_t rows, int64_t columns, float *out);
+void KERNEL(fold)(Opcode op, const Matrix *x, const Matrix *factors, int64_t rows, int64_t columns, void *out);
+void KERNEL(add_to_totals)(double *totals, const float *x, float *y, int64_t count);
+void KERNEL(rank)(const Ranking *ranking);
+void KERNEL(products)(const Products *products);
 void KERNEL(weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);
 void KERNEL(scale_columns)(float *x, int64_t rows, int64_t width, const float *factors);
 float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm);

@@ -1,12 +1,12 @@
-/* Folds of one axis, which is what simplify() leaves. */
+/* Folds of one axis, which is what simplify() leaves, and the first few positions of a sort along one. */
 #include "backend/elementwise.h"
 #include "backend/walk.h"
 
 typedef struct {
     Epilogue epilogue;
-    Opcode op;
     int axis;
     int64_t terms;
+    int ranks; /* 0 for a fold that gives values */
 } Reduction;
 
 static Cost cost(const Node *node, const Box *box) {
@@ -16,39 +16,73 @@ static Cost cost(const Node *node, const Box *box) {
     take_registers(&r->epilogue, &workspace);
     double lines = (double)(r->axis == box->rank - 1 ? box_volume(box) : rows_of(box));
     double vectors = (double)box_volume(box) * (double)r->terms / r->epilogue.kernels->lanes;
-    return (Cost){CYCLE * (PER_LINE * lines + 1.5 * vectors) + tail_seconds(&r->epilogue, box), workspace.bytes};
+    double per_vector = r->ranks ? 3 : 1.5 * node->n_core;
+    return (Cost){CYCLE * (PER_LINE * lines + per_vector * vectors) + tail_seconds(&r->epilogue, box), workspace.bytes};
+}
+
+static bool inputs_are_dense(const Job *job, int axis) {
+    return job->in[0].strides[axis] == 1 && job->in[job->node->n_core - 1].strides[axis] == 1;
+}
+
+static void fold_line(const Node *node, const Matrix *in, const Matrix *out, int64_t columns) {
+    static const Opcode ops[] = {
+        [FOLD_SUM] = OP_ADD, [FOLD_PRODUCT] = OP_MUL, [FOLD_MAX] = OP_MAX, [FOLD_MIN] = OP_MIN};
+    const Reduction *r = state_of(node);
+    const Kernels *kernels = r->epilogue.kernels;
+    if (r->ranks)
+        kernels->rank(&(Ranking){*in, *out, r->terms, columns, r->ranks,
+                                 .falls = node->prim == PRIM_REDUCE || node->along.fold == FOLD_MAX,
+                                 .nan_leads = node->prim == PRIM_REDUCE});
+    else
+        kernels->fold(ops[node->reduce.fold], in, node->n_core > 1 ? in + 1 : NULL, r->terms, columns, out->data);
 }
 
 static bool run(const Job *job) {
     const Reduction *r = state_of(job->node);
-    const Tensor *x = job->in, *y = job->out;
+    const Tensor tensors[] = {job->in[0], job->in[job->node->n_core - 1], *job->out};
     Box rest = *job->box;
-    int across = rest.rank - 1;
-    while (across > 0 && length(rest.axis[across]) == 1) across--;
-    bool has_line = y->strides[across] == 1 && (x->strides[across] == 1 || x->strides[r->axis] == 1);
-    int64_t columns = has_line ? take_line(&rest, across, (Tensor[]){*x, *y}, 2) : 1;
+    rest.axis[r->axis].hi = 1;
+    int across = innermost_long_axis(&rest);
+    bool has_line = (job->out->strides[across] == 1 && inputs_are_dense(job, across)) ||
+                    ((job->out->strides[across] == 1 || r->ranks) && inputs_are_dense(job, r->axis));
+    int64_t columns = has_line ? take_line(&rest, across, tensors, COUNT(tensors)) : 1;
     Shape at = box_start(&rest);
     do {
-        Matrix terms = {floats_at(x, offset_at(x, &at)), x->strides[r->axis], x->strides[across]};
-        r->epilogue.kernels->fold(r->op, &terms, r->terms, columns, floats_at(y, offset_at(y, &at)));
+        Matrix matrices[COUNT(tensors)];
+        for (const Tensor *t = tensors; t < tensors + COUNT(tensors); t++)
+            matrices[t - tensors] = (Matrix){element_at(t, &at), t->strides[r->axis], t->strides[across], t->dtype};
+        fold_line(job->node, matrices, &matrices[2], columns);
     } while (next_index(&rest, &at));
     run_tail(&r->epilogue, job, job->box, job->scratch);
     return true;
 }
 
-static const char *propose(const Problem *problem, Proposal *proposal) {
-    static const Opcode ops[] = {
-        [FOLD_SUM] = OP_ADD, [FOLD_PRODUCT] = OP_MUL, [FOLD_MAX] = OP_MAX, [FOLD_MIN] = OP_MIN};
-    const Node *node = problem->node;
-    if (node->in[0]->dtype != SNUG_F32 || node->reduce.fold >= COUNT(ops) || __builtin_popcount(node->reduce.axes) != 1)
-        return "is not a plain fold of f32 along one axis";
+static const char *offer_reduction(const Problem *problem, int axis, int ranks, Proposal *proposal) {
+    const Node *node = problem->node, *x = node->in[0];
+    if (ranks && ((x->dtype != SNUG_F32 && x->dtype != SNUG_S32) || x->shape.dim[axis] > INT32_MAX / 2))
+        return "ranks another type than f32 or s32, or too many elements";
     Reduction *r = NEW(problem->pool, Reduction, 1);
-    *r = (Reduction){.op = ops[node->reduce.fold],
-                     .axis = 31 - __builtin_clz(node->reduce.axes),
-                     .terms = volume(&node->in[0]->shape) / volume(&node->shape)};
-    set_offer(proposal, row_grain(node, problem->cpu->kernels->lanes), cost, run, r);
-    proposal->dense_inputs = 1;
+    *r = (Reduction){.axis = axis, .terms = x->shape.dim[axis], .ranks = ranks};
+    Shape grain = row_grain(node, problem->cpu->kernels->lanes);
+    if (ranks > 1) grain.dim[axis] = ranks;
+    set_offer(proposal, grain, cost, run, r);
+    proposal->dense_inputs = (1U << node->n_core) - 1;
     return plan_epilogue(problem, false, &r->epilogue);
 }
 
-const Solver reduce_solver = {"reduce", PRIM_REDUCE, .variants = 1, .propose = propose};
+static const char *propose_fold(const Problem *problem, Proposal *proposal) {
+    const Node *node = problem->node;
+    Dtype dtype = node->in[0]->dtype;
+    if (__builtin_popcount(node->reduce.axes) != 1) return "is not along one axis";
+    if (!has_vector_arithmetic(dtype) && dtype != SNUG_F16 && dtype != SNUG_BF16) return "has a type with no kernel";
+    return offer_reduction(problem, __builtin_ctz(node->reduce.axes), node->reduce.fold == FOLD_ARGMAX, proposal);
+}
+
+static const char *propose_leaders(const Problem *problem, Proposal *proposal) {
+    int axis = problem->node->along.axis;
+    int64_t ranks = problem->node->shape.dim[axis];
+    return ranks > MOST_RANKS ? "wants too many positions" : offer_reduction(problem, axis, (int)ranks, proposal);
+}
+
+const Solver reduce_solver = {"reduce", PRIM_REDUCE, .variants = 1, .propose = propose_fold};
+const Solver leaders_solver = {"leaders", PRIM_ARGSORT, .variants = 1, .propose = propose_leaders};

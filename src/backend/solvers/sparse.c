@@ -58,7 +58,7 @@ static bool run_pack(const Job *job) {
         int64_t weights = p->taps * p->depth * p->width;
         pack_panel(p, job->node->in[0], job->in, index, 1, panel);
         memset(panel + weights, 0, (p->size - weights) * sizeof *panel);
-        p->kernels->fold(OP_ADD, &(Matrix){panel, 1}, weights, 1, &panel[p->size - 1]);
+        p->kernels->fold(OP_ADD, &(Matrix){panel, 1, .dtype = SNUG_F32}, NULL, weights, 1, &panel[p->size - 1]);
     }
     return true;
 }

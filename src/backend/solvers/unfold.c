@@ -14,7 +14,7 @@ int64_t most_read(const Windows *windows, const Box *pixels) {
     return count;
 }
 
-static void *element_at(const Tensor *t, int64_t offset) {
+static void *address_in(const Tensor *t, int64_t offset) {
     return (char *)t->data + offset * (dtypes[t->dtype].bits / 8);
 }
 
@@ -34,7 +34,7 @@ static void copy_box(const Kernels *kernels, const Tensor *to, const Tensor *fro
     int64_t columns = take_line(&box, CHANNEL, both, 2);
     Runs runs = first_run(&box, both, 2);
     do {
-        Matrix source = {element_at(from, offset_at(from, &runs.at)), strides.dim[runs.axis], strides.dim[CHANNEL],
+        Matrix source = {address_in(from, offset_at(from, &runs.at)), strides.dim[runs.axis], strides.dim[CHANNEL],
                          from->dtype};
         copy_rows(kernels, &(Matrix){floats_at(to, offset_at(to, &runs.at)), to->strides[runs.axis], 1, SNUG_F32},
                   &source, runs.rows, columns);
@@ -94,7 +94,7 @@ static void copy_taps(const Line *line, Span pixels, int64_t tap, int64_t count)
     const Tensor *x = line->x;
     Taps taps = line->windows->taps[WIDTH];
     Matrix to = line->to,
-           from = {element_at(x, line->start + tap_position(taps, pixels.lo, tap) * x->strides[WIDTH]),
+           from = {address_in(x, line->start + tap_position(taps, pixels.lo, tap) * x->strides[WIDTH]),
                    taps.stride * x->strides[WIDTH], line->channels > 1 ? x->strides[CHANNEL] : 1, x->dtype};
     to.data = slot_of(line, pixels.lo, tap);
     if (line->folds)

@@ -95,8 +95,9 @@ static void add_slabs(const WeightGradient *s, const Job *job) {
     int64_t columns = take_line(&rest, rest.rank - 1, (Tensor[]){slabs, *job->out}, 2);
     Shape at = box_start(&rest);
     do {
-        Matrix terms = {floats_at(&slabs, offset_at(&slabs, &at)), job->in[0].strides[0], 1};
-        s->windows.kernels->fold(OP_ADD, &terms, s->slabs, columns, floats_at(job->out, offset_at(job->out, &at)));
+        Matrix terms = {floats_at(&slabs, offset_at(&slabs, &at)), job->in[0].strides[0], 1, SNUG_F32};
+        s->windows.kernels->fold(OP_ADD, &terms, NULL, s->slabs, columns,
+                                 floats_at(job->out, offset_at(job->out, &at)));
     } while (next_index(&rest, &at));
 }
 

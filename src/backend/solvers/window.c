@@ -7,6 +7,8 @@ typedef struct {
     Taps taps[IMAGE_RANK];
     int64_t lines; /* that the kernel does at once */
     Panels panels; /* depthwise only */
+    float share;   /* by which a pool multiplies its sums */
+    int shares;    /* the input that has one for each pixel instead, or 0 */
 } Window;
 
 static int64_t input_rows(const Window *w) { return w->taps[DEPTH].size * w->taps[HEIGHT].size; }
@@ -40,9 +42,9 @@ static void find_rows(const Window *w, const Tensor *x, const Shape *at, int64_t
         for (int64_t j = 0; j < w->taps[HEIGHT].size + (lines - 1) * w->taps[HEIGHT].stride; j++) {
             int64_t d = tap_position(w->taps[DEPTH], at->dim[DEPTH], i),
                     h = tap_position(w->taps[HEIGHT], at->dim[HEIGHT], j);
-            *rows++ = is_inside(d, w->input.dim[DEPTH]) && is_inside(h, w->input.dim[HEIGHT])
-                          ? pixel_at(x, at->dim[BATCH], d, h, 0) + at->dim[CHANNEL]
-                          : NULL;
+            Shape first = {IMAGE_RANK, {at->dim[BATCH], d, h, 0, at->dim[CHANNEL]}};
+            bool exists = is_inside(d, w->input.dim[DEPTH]) && is_inside(h, w->input.dim[HEIGHT]);
+            *rows++ = exists ? element_at(x, &first) : NULL;
         }
     }
 }
@@ -64,12 +66,14 @@ static void fill_lines(const Job *job, const Window *w, const Shape *at, int64_t
         .size = across.size,
         .stride = across.stride,
         .dilation = across.dilation,
-        .out = floats_at(job->out, offset_at(job->out, at)),
+        .out = element_at(job->out, at),
         .out_stride = job->out->strides[WIDTH],
         .out_line_stride = job->out->strides[HEIGHT],
     };
     if (job->node->prim == PRIM_WINDOW) {
-        kernels->pool(&row, job->node->window.fold == FOLD_MAX ? OP_MAX : OP_ADD);
+        row.weights = w->shares ? element_at(&job->in[w->shares], at) : &w->share;
+        row.weight_stride = w->shares ? job->in[w->shares].strides[WIDTH] : 0;
+        kernels->pool(&row, job->node->window.fold == FOLD_MAX ? OP_MAX : OP_ADD, job->in->dtype);
         return;
     }
     row.weight_stride = w->panels.size;
@@ -113,12 +117,30 @@ static Window *offer_window(const Problem *problem, Proposal *proposal) {
     return w;
 }
 
+/* Whether the whole epilogue is a factor for each pixel, as in an average. If so, the kernel gets it. */
+static bool absorb_shares(const Node *node, Window *w) {
+    const Instr *instrs = node->expr.instrs;
+    if (node->window.fold != FOLD_SUM || node->expr.count != 3 || instrs[2].op != OP_MUL ||
+        instrs[2].arg[0] == instrs[2].arg[1])
+        return false;
+    Instr factor = instrs[instrs[0].op == OP_RESULT];
+    if (factor.op == OP_CONSTANT) w->share = (float)factor.imm.f;
+    if (factor.op == OP_LOAD && last_extent(node->in[factor.imm.i]) == 1) w->shares = (int)factor.imm.i;
+    return factor.op == OP_CONSTANT || w->shares;
+}
+
 static const char *propose_pool(const Problem *problem, Proposal *proposal) {
     const Node *node = problem->node;
-    if (node->in[0]->dtype != SNUG_F32 || node->window.fold == FOLD_ARGMAX) return "is not a sum or maximum of f32";
+    Dtype dtype = node->in[0]->dtype;
+    bool picks_halves = node->window.fold == FOLD_MAX && (dtype == SNUG_F16 || dtype == SNUG_BF16);
+    if ((dtype != SNUG_F32 && !picks_halves) || node->window.fold == FOLD_ARGMAX)
+        return "is not a sum of f32 or a maximum of f32, f16 or bf16";
     Window *w = offer_window(problem, proposal);
     lift_taps(node->window.taps, node->shape.rank, w->taps);
-    return plan_epilogue(problem, false, &w->epilogue);
+    w->share = 1;
+    const char *why_not = plan_epilogue(problem, false, &w->epilogue);
+    if (absorb_shares(node, w)) w->epilogue.tail = NULL;
+    return why_not;
 }
 
 static const char *propose_depthwise(const Problem *problem, Proposal *proposal) {

@@ -6,6 +6,8 @@ static Dtype fold_dtype(Fold fold, const Node *x) { return fold == FOLD_ARGMAX ?
 
 Value reduce(Graph *g, Fold fold, Value x, uint32_t axes) {
     REQUIRE(g, axes >> x->shape.rank == 0, "an axis to reduce lies outside shape %s", shape_of(g, x));
+    if (is_int8(x->dtype) && volume(&x->shape))
+        return cast(g, reduce(g, fold, cast(g, x, SNUG_S32), axes), fold_dtype(fold, x));
     x = widened(g, x);
     Shape shape = x->shape;
     for (int axis = 0; axis < shape.rank; axis++) {
@@ -31,12 +33,17 @@ Value guarded_softmax(Graph *g, Value x, Guard guard) {
 
 Value cumsum(Graph *g, Value x, int axis) {
     check_axis(g, x, axis);
-    return add_node(g, (Node){PRIM_CUMSUM, x->dtype, x->shape, CORE(x), .along = {axis, FOLD_SUM}});
+    Value wide = widened(g, x);
+    return cast(g, add_node(g, (Node){PRIM_CUMSUM, wide->dtype, x->shape, CORE(wide), .along = {axis, FOLD_SUM}}),
+                x->dtype);
 }
 
-Value argsort(Graph *g, Value x, int axis) {
+Value argsort(Graph *g, Fold first, Value x, int axis, int64_t count) {
     check_axis(g, x, axis);
-    return add_node(g, (Node){PRIM_ARGSORT, SNUG_S64, x->shape, CORE(x), .along = {axis}});
+    Shape shape = x->shape;
+    shape.dim[axis] = count;
+    x = is_int8(x->dtype) ? cast(g, x, SNUG_S32) : widened(g, x);
+    return add_node(g, (Node){PRIM_ARGSORT, SNUG_S64, shape, CORE(x), .along = {axis, first}});
 }
 
 /* Solvers read s32 and s64. */

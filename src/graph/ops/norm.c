@@ -36,8 +36,9 @@ static Value hardmax(Graph *g, const Call *call) {
     int axis;
     Value rows = rows_of(g, call, &axis);
     int last = rank_of(rows) - 1;
-    Value is_first_maximum =
-        binary(g, OP_EQUAL, coordinates(g, SNUG_S64, rows, last), reduce(g, FOLD_ARGMAX, rows, 1U << last));
+    Dtype index = last_extent(rows) > INT32_MAX ? SNUG_S64 : SNUG_S32;
+    Value first_maximum = cast(g, reduce(g, FOLD_ARGMAX, rows, 1U << last), index);
+    Value is_first_maximum = binary(g, OP_EQUAL, coordinates(g, index, rows, last), first_maximum);
     return from_rows(g, call, cast(g, is_first_maximum, rows->dtype), axis);
 }
 
@@ -134,15 +135,19 @@ static Value layer_norm_backward(Graph *g, const Call *call) {
     Shape trailing_shape = shape_from(rank_of(x) - first, x->shape.dim + first);
     Value dy = reshape(g, call->in[1], blocks),
           scale = reciprocal(g, deviation(g, call, reshape(g, call->in[3], kept)));
-    Value gamma = trailing(g, call, 4);
-    Value unit = mul(g, sub(g, reshape(g, x, blocks), reshape(g, call->in[2], kept)), scale),
-          dunit = gamma ? mul(g, dy, reshape(g, broadcast(g, gamma, x->shape), blocks)) : dy;
+    x = reshape(g, x, blocks);
+    Value centre = reshape(g, call->in[2], kept), gamma = trailing(g, call, 4);
+    if (gamma) gamma = reshape(g, broadcast(g, gamma, call->in[0]->shape), blocks);
+    /* This is all that gets stored. Any other product is written out for each reader, which then takes it in. */
+    Value aligned = mul(g, dy, mul(g, sub(g, x, centre), scale));
     uint32_t axes = 1U << 2, others = axis_range(0, 2);
     Shape parameters = call->in[4] ? call->in[4]->shape : trailing_shape;
-    call->out[1] = reshape(g, reduce(g, FOLD_SUM, mul(g, dy, unit), others), parameters);
+    call->out[1] = reshape(g, reduce(g, FOLD_SUM, aligned, others), parameters);
     call->out[2] = reshape(g, reduce(g, FOLD_SUM, dy, others), parameters);
-    Value through_moments = add(g, mean(g, dunit, axes), mul(g, unit, mean(g, mul(g, dunit, unit), axes)));
-    return reshape(g, mul(g, sub(g, dunit, through_moments), scale), x->shape);
+    Value offset = mean(g, mul_optional(g, dy, gamma), axes);
+    Value slope = mul(g, mean(g, mul_optional(g, aligned, gamma), axes), scale);
+    Value through_moments = add(g, mul(g, sub(g, x, centre), slope), offset);
+    return reshape(g, mul(g, sub(g, mul_optional(g, dy, gamma), through_moments), scale), call->in[0]->shape);
 }
 
 /* ---- By channel ---- */
@@ -162,6 +167,32 @@ static uint32_t all_but_channels(Graph *g, const Call *call) {
     return axis_range(0, rank_of(call->in[0])) & ~(1U << channel_axis(g, call, call->in[0]));
 }
 
+/* Of channels-last x, as [N][groups][1]. */
+static Value group_means(Graph *g, Value x, int64_t groups) {
+    Value by_channel = mean(g, x, axis_range(1, rank_of(x) - 1));
+    return mean(g, reshape(g, by_channel, SHAPE(extent_of(x, 0), groups, last_extent(x) / groups)), 1U << 2);
+}
+
+static Value for_each_channel(Graph *g, Value by_group, const Node *x) {
+    Shape shape = x->shape;
+    for (int axis = 1; axis < shape.rank - 1; axis++) shape.dim[axis] = 1;
+    return reshape(g, repeat(g, by_group, &SHAPE(1, 1, last_extent(x) / extent_of(by_group, 1)), REPEAT_EACH), shape);
+}
+
+/* Sums down each channel, where a norm would need the groups transposed into rows and back. The fine part of the mean
+ * takes out the rounding error of the coarse one. */
+static Value channels_last_group_norm(Graph *g, const Call *call, int64_t groups) {
+    Value x = call->in[0], coarse = group_means(g, x, groups), centre = for_each_channel(g, coarse, x);
+    Value centred = sub(g, x, centre), fine = group_means(g, centred, groups);
+    Value variance = clamp(g, sub(g, group_means(g, square(g, centred), groups), square(g, fine)), 0, INFINITY);
+    call->out[1] = drop_axes(g, add(g, coarse, fine), 1U << 2);
+    call->out[2] = drop_axes(g, variance, 1U << 2);
+    Value scale = for_each_channel(g, reciprocal(g, deviation(g, call, variance)), x);
+    scale = mul_optional(g, scale, channel_affine(g, call, 1));
+    Value offset = add_optional(g, negate(g, mul(g, for_each_channel(g, fine, x), scale)), channel_affine(g, call, 2));
+    return add(g, mul(g, sub(g, x, centre), scale), offset);
+}
+
 static Value group_norm(Graph *g, const Call *call) {
     check_flags(g, call);
     int channels = channel_axis(g, call, call->in[0]);
@@ -170,6 +201,7 @@ static Value group_norm(Graph *g, const Call *call) {
     int64_t groups = find_attr(call, name) ? attr_int(call, name) : max64(extent_of(x, 1), 1);
     REQUIRE(g, groups > 0 && extent_of(x, 1) % groups == 0, "%lld channels cannot form %lld groups",
             (long long)extent_of(x, 1), (long long)groups);
+    if (channels > 1 && volume(&x->shape)) return channels_last_group_norm(g, call, groups);
     Value rows = regroup(g, x, 1, rank_of(x), SHAPE(groups, extent_product(x, 1, rank_of(x)) / groups));
     if (call->op->n_outputs > 1) {
         Moments m = moments(g, rows, 1U << 2);
@@ -228,7 +260,10 @@ static Value local_response_norm(Graph *g, const Call *call) {
     Value sums = window(g, FOLD_SUM, square(g, rows), &(Taps){size, 1, 1, (max64(size, 1) - 1) / 2}, &x->shape.dim[1]);
     Value base = plus(g, times(g, reshape(g, sums, x->shape), attr_float(call, "alpha") / (double)size),
                       attr_float(call, "bias"));
-    return mul(g, x, raise_to(g, base, -attr_float(call, "beta")));
+    double beta = attr_float(call, "beta");
+    if (beta != 0.75) return mul(g, x, raise_to(g, base, -beta));
+    Value root = unary(g, OP_SQRT, base); /* two roots cost far less than the power that nearly all models use */
+    return divide(g, x, mul(g, root, unary(g, OP_SQRT, root)));
 }
 
 static Value lp_norm(Graph *g, const Call *call) {

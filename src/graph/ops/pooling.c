@@ -140,14 +140,15 @@ static Value average_pool_backward(Graph *g, const Call *call) {
 static Value lp_pool(Graph *g, const Call *call) {
     double p = (double)attr_int(call, "p");
     REQUIRE(g, p > 0, "p must be positive");
-    Value x = raise_to(g, unary(g, OP_ABS, to_channels_last(g, call, call->in[0])), p), sums;
+    Value x = to_channels_last(g, call, call->in[0]), sums;
+    x = raise_to(g, p == 2 ? x : unary(g, OP_ABS, x), p);
     if (find_attr(call, "kernel_shape")) {
         Geometry geometry = pool_geometry(g, call, x);
         sums = pool(g, FOLD_SUM, x, &geometry);
     } else {
         sums = reduce(g, FOLD_SUM, x, spatial_axes(x));
     }
-    return from_channels_last(g, call, raise_to(g, sums, 1 / p));
+    return from_channels_last(g, call, p == 2 ? unary(g, OP_SQRT, sums) : raise_to(g, sums, 1 / p));
 }
 
 static Value global_pool(Graph *g, const Call *call) {

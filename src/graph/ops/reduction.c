@@ -61,7 +61,7 @@ static Value top_k(Graph *g, const Call *call) {
     int64_t k = static_int(g, call, 1, "k");
     REQUIRE(g, k >= 0 && k <= extent_of(x, axis), "k is %lld, but axis %d has %lld elements", (long long)k, axis,
             (long long)extent_of(x, axis));
-    call->out[1] = slice(g, argsort(g, attr_int(call, "largest") ? opposite(g, x) : x, axis), axis, 0, k, 1);
+    call->out[1] = argsort(g, attr_int(call, "largest") ? FOLD_MAX : FOLD_MIN, x, axis, k);
     return gather(g, x, call->out[1], axis);
 }
 
