@@ -65,6 +65,9 @@ void rewrite(Graph *g, Rule rule, void *context) {
             APPEND(g->pool, g->nodes, g->n_nodes, node);
             continue;
         }
+        if (result->dtype != node->dtype || !same_shape(&result->shape, &node->shape))
+            fail(g->pool, SNUG_INTERNAL, "a rewrite changed the type or shape of %s",
+                 node->origin ? node->origin : "a value");
         result->uses += node->uses;
         release(&list, node);
         g->is_swept = false;

@@ -90,28 +90,20 @@ static double element(const snug_tensor *port, const void *data, int64_t index) 
     return as_double(port->dtype, load_number(port->dtype, data, index));
 }
 
-/* The promise is about the mean error, and clipping hides how large the terms were. So in a tensor whose mean error is
- * well within the tolerance, a few elements may stray beyond it. */
+/* Gaps in a port's layout hold the poison on both sides. */
 void check_output(const Trial *t, const snug_tensor *port, const void *found, const void *expected) {
-    enum { STRAY = 4 };
     int64_t count = elements_in(port);
     double largest = 1;
     for (int64_t i = 0; i < count; i++) {
         double size = fabs(element(port, expected, i));
         if (size > largest && size < INFINITY) largest = size;
     }
-    double allowed = largest * noted(t, port->name, "tolerance", 0), worst = 0, squares = 0;
-    int64_t at = 0;
+    double allowed = largest * noted(t, port->name, "tolerance", 0);
     for (int64_t i = 0; i < count; i++) {
         double x = element(port, found, i), y = element(port, expected, i);
-        if (x == y || (isnan(x) && isnan(y))) continue;
-        double error = isnan(x - y) ? INFINITY : fabs(x - y);
-        squares += error * error;
-        if (error > worst) worst = error, at = i;
+        if (x != y && !(isnan(x) && isnan(y)) && !(fabs(x - y) <= allowed))
+            fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s is %.9g, not %.9g", (long long)i, port->name, x, y);
     }
-    if (worst > allowed && (worst > allowed * STRAY || sqrt(squares / (double)count) > allowed / STRAY))
-        fail(t->pool, SNUG_INTERNAL, "element %lld of tensor %s is %.9g, not %.9g", (long long)at, port->name,
-             element(port, found, at), element(port, expected, at));
 }
 
 static void require_same_bits(const Trial *t, Outcome a, void *const *outputs, const char *when) {

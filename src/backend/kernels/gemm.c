@@ -86,7 +86,7 @@ typedef void Tiles(const Gemm *g, int64_t row, int64_t tiles, Prefetcher *prefet
 EACH_TILE(DEFINE_TILES)
 static Tiles *const tiles_of[PANEL_VECTORS + 1][MAX_ROWS + 1] = {EACH_TILE(LIST_TILES)};
 
-/* With few columns and few terms, setting up a tile would take about as long as its products. So this takes the terms
+/* With few terms, setting up a tile would take about as long as its products. So this takes the terms
  * from one list, in the same order. It does only whole tiles, and returns their rows. */
 enum { SHALLOW = 32 };
 
@@ -99,6 +99,8 @@ INLINE int64_t multiply_shallow(const Gemm g, int vectors, int last) {
     for (; row + rows <= g.m; row += rows) {
         vf32 sums[MAX_ROWS * PANEL_VECTORS];
         start_sums(sums, g.finish.bias, rows, vectors, last);
+        /* A wide tile stores faster than the processor would fetch for it. */
+        if (vectors > 2) prefetch_tile(g.c + (row + 4 * rows) * g.c_row, g.c_row, rows, vectors, true);
         const float *a[MAX_ROWS], *next = g.a + row * g.a_row, *b = g.b;
         UNROLL for (int i = 0; i < rows; i++) {
             a[i] = next;
@@ -117,13 +119,15 @@ INLINE int64_t multiply_shallow(const Gemm g, int vectors, int last) {
 
 static __attribute__((noinline)) int64_t shallow_rows(const Gemm *g) {
     if (g->n == LANES) return multiply_shallow(*g, 1, LANES);
+    if (g->n == PANEL_VECTORS * LANES) return multiply_shallow(*g, PANEL_VECTORS, LANES);
     return g->n < LANES ? multiply_shallow(*g, 1, (int)g->n) : multiply_shallow(*g, 2, (int)g->n - LANES);
 }
 
 /* The rows are dealt out evenly, since a tile of one or two would wait for its own sums. */
 static void multiply_rows(const Gemm *gemm) {
     int vectors = (int)ceil_div(gemm->n, LANES);
-    bool is_shallow = vectors <= 2 && !gemm->rows && gemm->taps * gemm->depth <= SHALLOW && gemm->m >= SHALLOW;
+    bool is_shallow = (vectors <= 2 || (gemm->n == PANEL_VECTORS * LANES && gemm->taps > 1)) && !gemm->rows &&
+                      gemm->taps * gemm->depth <= SHALLOW && gemm->m >= SHALLOW;
     int64_t done = is_shallow ? shallow_rows(gemm) : 0, left = gemm->m - done;
     if (!left) return;
     int64_t tiles = ceil_div(left, KERNEL(tile_rows)[vectors]), rows = left / tiles, taller = left % tiles;

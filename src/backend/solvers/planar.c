@@ -92,6 +92,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     /* Boxes have whole lines, unless one line is all there is. */
     Shape grain = row_grain(node, 1);
     int across = grain.rank - 2;
+    while (across > 1 && node->shape.dim[across] == 1) across--;
     grain.dim[across] = node->shape.dim[across] < pixels ? node->shape.dim[across] : s->pixels.width;
     set_offer(proposal, grain, cost, run, s);
     proposal->takes_any_result = true;
