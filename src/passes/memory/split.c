@@ -32,11 +32,19 @@ static int64_t bytes_moved(const Node *x, const Box *box) {
     return bytes_of(x->dtype, elements);
 }
 
+/* A gather may read anywhere in its table, but reads only what it picks, and the rest of a cache line per index. */
+static int64_t picked_bytes(const Node *gather, const Box *box) {
+    Box indices = needed_box(gather, 1, box);
+    return bytes_moved(gather, box) + SNUG_ALIGNMENT * box_volume(&indices);
+}
+
 Traffic traffic_of(const Node *step, const Box *box) {
     Traffic traffic = {0, bytes_moved(step, box)};
     for (int i = 0; i < step->n_in; i++) {
         Box needed = needed_box(step, i, box);
-        *(step->in[i]->constant ? &traffic.weights : &traffic.activations) += bytes_moved(step->in[i], &needed);
+        int64_t bytes = bytes_moved(step->in[i], &needed);
+        if (step->prim == PRIM_GATHER && i == 0) bytes = min64(bytes, picked_bytes(step, box));
+        *(step->in[i]->constant ? &traffic.weights : &traffic.activations) += bytes;
     }
     return traffic;
 }
