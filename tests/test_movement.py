@@ -46,6 +46,25 @@ def test_resize(check, rng, source, mode, scale):
     check(body, {"x": numbers(rng, IMAGE)}, scales=np.float32([1, 1, scale, scale]))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_a_chain_passes_through_a_resize(run, onnx_file, rng, mode):
+    body = f'a = Conv(x, w) b = Resize<mode="{mode}">(a, , scales) y = Conv(b, v)'
+    arrays = {
+        "w": numbers(rng, (16, 2, 3, 3)),
+        "v": numbers(rng, (2, 16, 3, 3)),
+        "scales": np.float32([1, 1, 1.5, 2.5]),
+    }
+    path = onnx_file(f"g (float[1, 2, 202, 42] x) => (float[] y) {{{body}}}", **arrays)
+    inputs = {"x": numbers(rng, (1, 2, 202, 42))}
+    half_of_a = 200 * 40 * 16 * 4 // 2
+    chained = run(path, inputs, "--threads", 1, "--exact", "--arena-limit", half_of_a)["y"]
+    np.testing.assert_allclose(chained, run(path, inputs, "--no-chains", "--exact")["y"], atol=1e-3)
+
+
+def test_nearest_pixels_of_many_channels(check, rng):
+    check("y = Resize(x, , scales)", {"x": numbers(rng, (2, 19, 9, 11))}, scales=np.float32([1, 1, 2.5, 0.75]))
+
+
 def test_an_infinity_reaches_only_the_pixels_that_read_it(compute):
     x = np.zeros((1, 9, 1, 40), "f4")
     x[..., 20] = np.inf

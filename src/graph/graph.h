@@ -115,6 +115,7 @@ struct Node {
             int axis;
             Fold fold;
             const char *fault; /* what an index out of range stands for, or NULL */
+            Span reach;        /* unless empty, it holds each index of output i, less level_with(node, i) */
         } along;               /* PRIM_CONCAT, and PRIM_GATHER to PRIM_ARGSORT */
         struct {
             Fold fold;
@@ -192,6 +193,10 @@ static inline bool has_narrow_weights(const Node *x) {
 static inline bool multiplies_quads(const Node *x) {
     if (x->prim != PRIM_MATMUL && (x->prim != PRIM_CONV || x->conv.direction == CONV_BACKWARD_WEIGHTS)) return false;
     return is_int8(x->in[0]->dtype) ? x->in[1]->dtype == SNUG_S8 : x->in[0]->dtype == SNUG_BF16;
+}
+/* The input that lies as far along the axis of a gather or resampling as `output` does. */
+static inline int64_t level_with(const Node *node, int64_t output) {
+    return (int64_t)((__int128)output * node->in[0]->shape.dim[node->along.axis] / node->shape.dim[node->along.axis]);
 }
 static inline int64_t key_count(const Node *node) { return node->in[KEYS]->shape.dim[node->attention.axis]; }
 static inline int64_t node_bytes(const Node *node) { return bytes_of(node->dtype, volume(&node->shape)); }

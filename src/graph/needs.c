@@ -55,6 +55,11 @@ static Span pack_span(const Node *pack, int axis, const Box *box) {
     return (Span){channels.lo / pack->pack.channels, ceil_div(channels.hi, pack->pack.channels)};
 }
 
+static Span reached(const Node *node, Span outputs) {
+    Span reach = node->along.reach;
+    return (Span){level_with(node, outputs.lo) + reach.lo, level_with(node, outputs.hi - 1) + reach.hi};
+}
+
 Span needed_span(const Node *node, int input, int axis, const Box *box) {
     const Node *x = node->in[input];
     int last = x->shape.rank - 1;
@@ -74,7 +79,8 @@ Span needed_span(const Node *node, int input, int axis, const Box *box) {
     default:
         if (axis != node->along.axis || (node->prim == PRIM_GATHER && input == 1))
             return broadcast_span(node, x, axis, box);
-        return whole_axis(x, axis);
+        return input == 0 && axis < last && length(node->along.reach) ? reached(node, box->axis[axis])
+                                                                      : whole_axis(x, axis);
     }
 }
 

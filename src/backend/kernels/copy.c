@@ -81,7 +81,7 @@ static void thin_out(float *to, const float *from, int stride, int64_t length) {
     }
 }
 
-static void copy_line(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t length) {
+INLINE void copy_line(float *to, int64_t to_stride, const float *from, int64_t from_stride, int64_t length) {
     if (to_stride == 1 && from_stride == 1)
         EACH_VECTOR(at, count, length, store_some(to + at, count, load_some(from + at, count)));
     else if (to_stride == 1 && from_stride == 0)
@@ -93,21 +93,26 @@ static void copy_line(float *to, int64_t to_stride, const float *from, int64_t f
 }
 
 void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
-    float *out = to->data;
-    const float *in = from->data;
-    bool transposes = to->column_stride == 1 && from->row_stride == 1 && from->column_stride != 1 && rows > 1;
-    if (transposes && columns == 3 && to->row_stride == 3)
-        EACH_VECTOR(at, count, rows, interleave(out + 3 * at, in + at, from->column_stride, 3, count));
-    else if (transposes && columns == 2 && to->row_stride == 2)
-        EACH_VECTOR(at, count, rows, interleave(out + 2 * at, in + at, from->column_stride, 2, count));
+    const Matrix y = *to, x = *from; /* which no store can change */
+    float *out = y.data;
+    const float *in = x.data;
+    bool transposes = y.column_stride == 1 && x.row_stride == 1 && x.column_stride != 1 && rows > 1;
+    if (transposes && columns == 3 && y.row_stride == 3)
+        EACH_VECTOR(at, count, rows, interleave(out + 3 * at, in + at, x.column_stride, 3, count));
+    else if (transposes && columns == 2 && y.row_stride == 2)
+        EACH_VECTOR(at, count, rows, interleave(out + 2 * at, in + at, x.column_stride, 2, count));
     else if (transposes)
-        transpose(out, to->row_stride, in, from->column_stride, rows, columns);
-    else if (to->row_stride == 1 && to->column_stride != 1 && from->column_stride == 1 && rows > 1)
-        transpose(out, to->column_stride, in, from->row_stride, columns, rows);
+        transpose(out, y.row_stride, in, x.column_stride, rows, columns);
+    else if (y.row_stride == 1 && y.column_stride != 1 && x.column_stride == 1 && rows > 1)
+        transpose(out, y.column_stride, in, x.row_stride, columns, rows);
+    else if (columns <= 2)
+        for (int64_t row = 0; row < rows; row++)
+            for (int64_t column = 0; column < columns; column++)
+                memcpy(out + row * y.row_stride + column * y.column_stride,
+                       in + row * x.row_stride + column * x.column_stride, sizeof *out);
     else
         for (int64_t row = 0; row < rows; row++)
-            copy_line(out + row * to->row_stride, to->column_stride, in + row * from->row_stride, from->column_stride,
-                      columns);
+            copy_line(out + row * y.row_stride, y.column_stride, in + row * x.row_stride, x.column_stride, columns);
 }
 
 /* Transposes a block of elements of which a lane holds several, with strides in bytes. Each place in a lane has its

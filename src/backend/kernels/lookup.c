@@ -5,7 +5,8 @@
 INLINE bool read_index(const Lookup *l, int64_t row, int64_t column, int64_t *index) {
     int64_t at = row * l->indices.row_stride + column * l->indices.column_stride;
     *index = l->indices.dtype == SNUG_S64 ? ((int64_t *)l->indices.data)[at] : ((int32_t *)l->indices.data)[at];
-    if (*index < 0) *index += l->extent;
+    if (__builtin_expect((uint64_t)*index < (uint64_t)l->extent, 1)) return true;
+    *index = (int64_t)((uint64_t)*index + l->extent);
     return (uint64_t)*index < (uint64_t)l->extent;
 }
 
@@ -58,6 +59,23 @@ enum { SHARING_ROWS = REGISTERS / 4, BLOCK_ROWS = 32 };
 
 /* ---- Gathers ---- */
 
+/* Dense s64 indices of 4-byte elements get loops of their own, by as_usual(). */
+INLINE bool is_usual(const Lookup *l, int size) {
+    return size == sizeof(float) && l->indices.dtype == SNUG_S64 && l->indices.column_stride == 1;
+}
+
+INLINE Lookup as_usual(Lookup l) {
+    l.indices.dtype = SNUG_S64;
+    l.indices.column_stride = 1;
+    return l;
+}
+
+INLINE Lookup along_rows(Lookup l) {
+    l.step = 1;
+    l.table.column_stride = 0;
+    return l;
+}
+
 INLINE bool gather_elements(Lookup l, int size) {
     for (int64_t row = 0, index; row < l.rows; row++) {
         for (int64_t column = 0; column < l.columns; column++) {
@@ -108,6 +126,9 @@ bool KERNEL(gather)(const Lookup *l) {
     if (size == sizeof(float) && !l->indices.row_stride && !l->table.column_stride && l->step == 1 &&
         l->rows >= SHARING_ROWS && l->columns >= LANES / 2 && l->extent <= INT32_MAX)
         return gather_columns(*l);
+    if (is_usual(l, size))
+        return l->step == 1 && !l->table.column_stride ? gather_elements(along_rows(as_usual(*l)), 4)
+                                                       : gather_elements(as_usual(*l), 4);
     switch (size) {
     case 1: return gather_elements(*l, 1);
     case 2: return gather_elements(*l, 2);
@@ -120,42 +141,41 @@ bool KERNEL(gather)(const Lookup *l) {
 
 enum { MOST_TERMS = 4 };
 
-INLINE void sum_rows(float *y, bool adds, const float *const *rows, const float *weights, int terms, int64_t columns) {
-    const float *x[MOST_TERMS];
-    vf32 w[MOST_TERMS];
-    UNROLL for (int k = 0; k < terms; k++) x[k] = rows[k], w[k] = splat(weights[k]);
-    EACH_VECTOR(at, count, columns, {
-        vf32 sum = adds ? load_some(y + at, count) : splat(0);
-        UNROLL for (int k = 0; k < terms; k++) sum = multiply_add(w[k], load_some(x[k] + at, count), sum);
-        store_some(y + at, count, sum);
-    });
+/* Adds `terms` taps, from `first` on, to the earlier ones. A tap that is left out reads one vector of zeros. */
+INLINE void resample_rows(Lookup l, int64_t first, int terms, bool adds) {
+    static const float zeros[LANES];
+    const int32_t *indices = (const int32_t *)l.indices.data + first * l.index_tap;
+    const float *weights = (const float *)l.weights.data + first * l.weight_tap;
+    for (int64_t row = 0; row < l.rows; row++, indices += l.indices.row_stride, weights += l.weights.row_stride) {
+        float *y = (float *)list_at(&l, row, 0, sizeof(float));
+        const float *x[MOST_TERMS];
+        int64_t masks[MOST_TERMS];
+        vf32 w[MOST_TERMS];
+        UNROLL for (int k = 0; k < terms; k++) {
+            int64_t index = indices[k * l.index_tap];
+            bool exists = (uint64_t)index < (uint64_t)l.extent;
+            x[k] = exists ? (const float *)table_at(&l, row, 0, index, sizeof(float)) : zeros;
+            w[k] = splat(*(exists ? weights + k * l.weight_tap : zeros));
+            masks[k] = -(int64_t)exists;
+        }
+        EACH_VECTOR(at, count, l.columns, {
+            vf32 sum = adds ? load_some(y + at, count) : splat(0);
+            UNROLL for (int k = 0; k < terms; k++) sum =
+                multiply_add(w[k], load_some(x[k] + (at & masks[k]), count), sum);
+            store_some(y + at, count, sum);
+        });
+    }
 }
 
-static void resample_rows(Lookup l) {
-    for (int64_t row = 0; row < l.rows; row++) {
-        const int32_t *indices = (const int32_t *)l.indices.data + row * l.indices.row_stride;
-        const float *all_weights = (const float *)l.weights.data + row * l.weights.row_stride;
-        float *y = (float *)list_at(&l, row, 0, sizeof(float));
-        for (int64_t tap = 0; tap < l.taps;) {
-            const float *rows[MOST_TERMS];
-            float weights[MOST_TERMS];
-            bool adds = tap > 0;
-            int terms = 0;
-            for (; tap < l.taps && terms < MOST_TERMS; tap++) {
-                int64_t index = indices[tap * l.index_tap];
-                if ((uint64_t)index >= (uint64_t)l.extent) continue;
-                rows[terms] = (const float *)table_at(&l, row, 0, index, sizeof(float));
-                weights[terms++] = all_weights[tap * l.weight_tap];
-            }
-            switch (terms) {
-            case 0: sum_rows(y, adds, rows, weights, 0, adds ? 0 : l.columns); break;
-            case 1: sum_rows(y, adds, rows, weights, 1, l.columns); break;
-            case 2: sum_rows(y, adds, rows, weights, 2, l.columns); break;
-            case 3: sum_rows(y, adds, rows, weights, 3, l.columns); break;
-            default: sum_rows(y, adds, rows, weights, 4, l.columns);
-            }
-        }
+static void resample_by_rows(const Lookup *l) {
+    int first = (int)((l->taps - 1) % MOST_TERMS + 1);
+    switch (first) {
+    case 1: resample_rows(*l, 0, 1, false); break;
+    case 2: resample_rows(*l, 0, 2, false); break;
+    case 3: resample_rows(*l, 0, 3, false); break;
+    default: resample_rows(*l, 0, 4, false);
     }
+    for (int64_t tap = first; tap < l->taps; tap += MOST_TERMS) resample_rows(*l, tap, MOST_TERMS, true);
 }
 
 INLINE void resample_columns(const Lookup *l, int64_t row, int rows) {
@@ -164,6 +184,10 @@ INLINE void resample_columns(const Lookup *l, int64_t row, int rows) {
     const float *weights = (const float *)l->weights.data + row * l->weights.row_stride;
     for (int64_t column = 0; column < l->columns; column += LANES) {
         int count = (int)min64(l->columns - column, LANES);
+        /* The processor does not see that these short streams go on in the next rows. */
+        prefetch_tile(x + rows * l->table.row_stride + ((const int32_t *)indices)[column], l->table.row_stride, rows, 1,
+                      false);
+        prefetch_tile((float *)list_at(l, row + rows, column, sizeof(float)), l->list.row_stride, rows, 1, true);
         vf32 sums[SHARING_ROWS] = {0}, picked[SHARING_ROWS];
         for (int64_t tap = 0; tap < l->taps; tap++) {
             vi32 positions = (vi32)load_first(indices + tap * l->index_tap + column, count);
@@ -182,7 +206,7 @@ INLINE void resample_columns(const Lookup *l, int64_t row, int rows) {
 void KERNEL(resample)(const Lookup *lookup) {
     const Lookup l = *lookup;
     if (!l.indices.column_stride) {
-        resample_rows(l);
+        resample_by_rows(lookup);
         return;
     }
     int64_t row = 0;
@@ -228,6 +252,8 @@ INLINE bool scatter_as(Lookup l, Opcode op, Dtype dtype, int size) {
 
 bool KERNEL(scatter)(const Lookup *l, Opcode op) {
     int size = dtypes[l->list.dtype].bits / 8;
+    if (op == OP_ADD && l->list.dtype == SNUG_F32 && is_usual(l, size))
+        return scatter_as(as_usual(*l), OP_ADD, SNUG_F32, 4);
     if (op == OP_LOAD) return size == 4 ? scatter_as(*l, OP_LOAD, SNUG_F32, 4) : scatter_as(*l, OP_LOAD, SNUG_U8, size);
     if (l->list.dtype != SNUG_F32) return scatter_as(*l, OP_ADD, l->list.dtype == SNUG_S64 ? SNUG_S64 : SNUG_S32, size);
     return op == OP_ADD ? scatter_as(*l, OP_ADD, SNUG_F32, 4) : scatter_as(*l, op, SNUG_F32, 4);

@@ -7,7 +7,12 @@ static Cost cost(const Node *node, const Box *box) {
     const Epilogue *epilogue = state_of(node);
     Workspace workspace = {0};
     take_registers(epilogue, &workspace);
-    return (Cost){tail_seconds(epilogue, box), workspace.bytes};
+    enum { PER_ROW = 8 };
+    /* A copy from or into part of a tensor goes row by row, however short those are. */
+    bool by_rows = node->n_in == 1 && node->expr.count == 1 &&
+                   !(is_dense(&node->shape, &node->strides) && is_dense(&node->shape, &node->in[0]->strides));
+    return (Cost){tail_seconds(epilogue, box) + (by_rows ? CYCLE * PER_ROW * (double)rows_of(box) : 0),
+                  workspace.bytes};
 }
 
 static bool run(const Job *job) {

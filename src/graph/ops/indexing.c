@@ -32,13 +32,22 @@ static Value gather_elements(Graph *g, const Call *call) {
     return gather(g, covered_part(g, call->in[0], call->in[1], axis), call->in[1], axis);
 }
 
+/* Coordinates in x, as s32 if its positions fit, since arithmetic on those is fused. Bad ones stay out of range. */
+static Value as_coordinates(Graph *g, Value indices, const Node *x) {
+    if (volume(&x->shape) >= INT32_MAX || !volume(&x->shape)) return as_indices(g, indices);
+    if (indices->dtype == SNUG_S32) return indices;
+    Value narrow = cast(g, clamp(g, flatten(g, as_indices(g, indices)), -INT32_MAX, INT32_MAX), SNUG_S32);
+    return reshape(g, narrow, indices->shape);
+}
+
 /* Turns a coordinate for each axis from `from` up to `to` into a position in those axes as one. If any coordinate is
  * out of range, so is the position. */
 static Value flat_positions(Graph *g, const Node *x, const Value *coordinates, int from, int to) {
-    if (to - from == 1) return as_indices(g, coordinates[from]);
-    Value position = integer(g, SNUG_S64, 0), is_inside = scalar(g, SNUG_BOOLEAN, 1);
+    if (to - from == 1) return coordinates[from];
+    Dtype dtype = from < to ? coordinates[from]->dtype : SNUG_S64;
+    Value position = integer(g, dtype, 0), is_inside = scalar(g, SNUG_BOOLEAN, 1);
     for (int axis = from; axis < to; axis++) {
-        Value extent = integer(g, SNUG_S64, extent_of(x, axis)), at = as_indices(g, coordinates[axis]);
+        Value extent = integer(g, dtype, extent_of(x, axis)), at = coordinates[axis];
         at = where(g, below(g, at, 0), add(g, at, extent), at);
         is_inside = both(g, is_inside, both(g, above(g, at, -1), less(g, at, extent)));
         position = add(g, mul(g, position, extent), at);
@@ -55,6 +64,7 @@ static Value listed_positions(Graph *g, const Node *x, Value indices, int batch_
                 !memcmp(x->shape.dim, indices->shape.dim, batch_rank * sizeof(int64_t)),
             "indices of shape %s do not suit shape %s", shape_of(g, indices), shape_of(g, x));
     indices = merge_axes(g, merge_axes(g, indices, batch_rank, last), 0, batch_rank);
+    if (depth > 1) indices = as_coordinates(g, indices, x);
     Value parts[MAX_RANK];
     Shape lists = shape_from(2, indices->shape.dim);
     for (int i = 0; i < depth; i++) parts[batch_rank + i] = reshape(g, slice(g, indices, 2, i, 1, 1), lists);
@@ -106,7 +116,8 @@ static Value scatter_elements(Graph *g, const Call *call) {
     int axis = attr_axis(call, "axis");
     require_shape(g, updates, indices->shape, "the tensor of updates");
     if (covered_part(g, x, indices, axis) == x) return scatter_as_asked(g, call, x, indices, updates, axis);
-    for (int i = 0; i < rank_of(x); i++) parts[i] = i == axis ? indices : coordinates(g, SNUG_S64, indices, i);
+    for (int i = 0; i < rank_of(x); i++)
+        parts[i] = as_coordinates(g, i == axis ? indices : coordinates(g, SNUG_S64, indices, i), x);
     Value positions = flatten(g, flat_positions(g, x, parts, 0, rank_of(x)));
     return reshape(g, scatter_as_asked(g, call, flatten(g, x), positions, flatten(g, updates), 0), x->shape);
 }

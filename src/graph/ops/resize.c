@@ -107,10 +107,38 @@ static bool repeats_each(const Table *t, const Axis *a) {
     return repeats;
 }
 
-static Value apply_table(Graph *g, Value x, int axis, const Table *t) {
+/* Knowing which rows it reads lets a chain pass through the step. */
+static Value with_reach(Value step, const Table *t) {
+    Span reach = NO_SPAN;
+    for (int64_t at = 0; at < t->taps * t->outputs; at++) {
+        int64_t offset = t->sources[at] - level_with(step, at % t->outputs);
+        if (t->sources[at] >= 0) reach = hull(reach, (Span){offset, offset + 1});
+    }
+    if (reach.lo < reach.hi) step->along.reach = reach;
+    return step;
+}
+
+static Value weigh(Graph *g, Value x, int axis, const Table *t) {
     Shape shape = list_shape(x, axis, t->taps * t->outputs);
-    return resample(g, x, constant(g, SNUG_S64, shape, t->sources), constant(g, SNUG_F64, shape, t->weights), axis,
-                    t->outputs);
+    Value sources = constant(g, SNUG_S64, shape, t->sources), weights = constant(g, SNUG_F64, shape, t->weights);
+    return with_reach(resample(g, x, sources, weights, axis, t->outputs), t);
+}
+
+static Value sources_of(Graph *g, const Table *t) { return constant(g, SNUG_S64, SHAPE(t->outputs), t->sources); }
+
+/* One pass picks the pixels of x[N][H][W][C], where their list is small, and small beside the result. */
+static Value pick_pixels(Graph *g, const Resize *r, Value x) {
+    enum { MOST_PIXELS = 1 << 13, FEWEST_CHANNELS = 16 };
+    const Axis *down = &r->axes[1], *across = &r->axes[2];
+    if (r->filter != NEAREST || r->mapping == CROP || rank_of(x) != 4 || !is_unchanged(&r->axes[0]) ||
+        !is_unchanged(&r->axes[3]) || last_extent(x) < FEWEST_CHANNELS || is_unchanged(down) || is_unchanged(across) ||
+        down->out * across->out > MOST_PIXELS)
+        return NULL;
+    Table rows = make_table(g->pool, r, down), columns = make_table(g->pool, r, across);
+    if (repeats_each(&rows, down) && repeats_each(&columns, across)) return NULL;
+    Value starts = times(g, reshape(g, sources_of(g, &rows), SHAPE(1, down->out, 1, 1)), (double)across->in);
+    Value pixels = add(g, starts, reshape(g, sources_of(g, &columns), SHAPE(across->out, 1)));
+    return gather(g, regroup(g, x, 1, 3, SHAPE(1, down->in * across->in)), pixels, 2);
 }
 
 static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, int axis) {
@@ -122,9 +150,23 @@ static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, i
     return keep_if(g, mask, y, attr_float(call, "extrapolation_value"));
 }
 
+/* An inner axis has the shortest runs to move, so it is done while the tensor is smallest. */
+static Shape order_of_passes(const Resize *r, int rank) {
+    Shape order = {0};
+    for (int axis = 0; axis < rank; axis++)
+        if (r->axes[axis].out < r->axes[axis].in) order.dim[order.rank++] = axis;
+    for (int axis = rank - 1; axis >= 0; axis--)
+        if (r->axes[axis].out >= r->axes[axis].in) order.dim[order.rank++] = axis;
+    return order;
+}
+
 static Value resize(Graph *g, const Call *call, const Resize *r, Value x) {
+    Value picked = pick_pixels(g, r, x);
+    if (picked) return picked;
     Shape repeats = x->shape;
-    for (int axis = 0; axis < rank_of(x); axis++) {
+    Shape order = order_of_passes(r, rank_of(x));
+    for (int i = 0; i < order.rank; i++) {
+        int axis = (int)order.dim[i];
         const Axis *a = &r->axes[axis];
         repeats.dim[axis] = 1;
         if (is_unchanged(a)) continue;
@@ -133,8 +175,7 @@ static Value resize(Graph *g, const Call *call, const Resize *r, Value x) {
             repeats.dim[axis] = a->out / a->in;
             continue;
         }
-        Value y = r->filter == NEAREST ? take(g, x, constant(g, SNUG_S64, SHAPE(a->out), t.sources), axis)
-                                       : apply_table(g, x, axis, &t);
+        Value y = r->filter == NEAREST ? with_reach(take(g, x, sources_of(g, &t), axis), &t) : weigh(g, x, axis, &t);
         x = r->mapping == CROP ? extrapolate(g, call, r, y, axis) : y;
     }
     return repeat(g, x, &repeats, REPEAT_EACH);
@@ -255,7 +296,7 @@ static Value interpolate_backward(Graph *g, const Call *call) {
         if (is_unchanged(a)) continue;
         Table t = make_table(g->pool, &r, a);
         t = transposed(g->pool, &t, a->in);
-        dy = apply_table(g, dy, axis, &t);
+        dy = weigh(g, dy, axis, &t);
     }
     return from_channels_last(g, call, dy);
 }
