@@ -40,11 +40,24 @@ int64_t take_line(Box *rest, int axis, const Tensor *tensors, int count) {
     return line;
 }
 
-Runs first_run(const Box *box, const Tensor *tensors, int count) {
-    Runs runs = {*box, box_start(box), (int)max64(box->rank - 2, 0), 1};
+static Runs run_along(const Box *box, int axis, const Tensor *tensors, int count) {
+    Runs runs = {*box, box_start(box), axis, 1};
     take_axis(&runs.rest, box->rank - 1);
-    while (runs.axis > 0 && length(box->axis[runs.axis]) == 1) runs.axis--;
-    runs.rows = take_line(&runs.rest, runs.axis, tensors, count);
+    runs.rows = take_line(&runs.rest, axis, tensors, count);
+    return runs;
+}
+
+Runs first_run(const Box *box, const Tensor *tensors, int count) {
+    int axis = (int)max64(box->rank - 2, 0);
+    while (axis > 0 && length(box->axis[axis]) == 1) axis--;
+    return run_along(box, axis, tensors, count);
+}
+
+Runs first_long_run(const Box *box, const Tensor *tensors, int count) {
+    enum { SHORT = 32 };
+    Runs runs = first_run(box, tensors, count);
+    for (int axis = runs.axis - 1; axis >= 0 && runs.rows < SHORT; axis--)
+        if (length(box->axis[axis]) > 2 * runs.rows) runs = run_along(box, axis, tensors, count);
     return runs;
 }
 

@@ -35,6 +35,9 @@ typedef struct {
 
 Runs first_run(const Box *box, const Tensor *tensors, int count);
 
+/* The same in any order: along another axis, if the innermost one is much shorter. */
+Runs first_long_run(const Box *box, const Tensor *tensors, int count);
+
 /* After the last, goes back to the first and returns false. The column in `at` is the caller's to change. */
 static inline bool next_run(Runs *runs) {
     runs->at.dim[runs->at.rank - 1] = runs->rest.axis[runs->at.rank - 1].lo;

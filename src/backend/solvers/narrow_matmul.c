@@ -119,7 +119,7 @@ static void multiply_part(const Job *job, Runs *runs, NarrowPart *part, Gemm *ge
 static void fill_block(const Job *job, const Box *block, float *panel) {
     const Narrow *s = state_of(job->node);
     Tensor stepped[] = {*job->out, *job->in, s->epilogue.addend < 0 ? *job->out : job->in[s->epilogue.addend]};
-    Runs runs = first_run(block, stepped, COUNT(stepped));
+    Runs runs = first_long_run(block, stepped, COUNT(stepped));
     NarrowPart part = describe_parts(job, panel);
     Gemm gemm = {.m = runs.rows,
                  .taps = 1,

@@ -139,7 +139,7 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
                     const LeftOperand *left, float *spare) {
     Tensor stepped[] = {*job->out, epilogue->addend < 0 ? *job->out : job->in[epilogue->addend],
                         left->matrix ? *left->matrix : *job->out};
-    Runs runs = first_run(block, stepped, COUNT(stepped));
+    Runs runs = (left->matrix ? first_long_run : first_run)(block, stepped, COUNT(stepped));
     int64_t n_runs = box_volume(&runs.rest), depth_step = depth_per_call(p), tap_step = taps_per_call(p);
     bool is_thin = p->sparse_depth && rows_of(block) <= THIN_ROWS;
     Part part = {.gemm = {.m = runs.rows,
