@@ -74,7 +74,11 @@ INLINE void rank_down(const Ranking *r, int places, int64_t column, int count) {
     int32_t row = 0;
     for (; row < min64(r->rows, places); row++)
         enter(&l, row, keys_at(r, row * r->x.row_stride + column, count), same(row));
-    for (; row < r->rows; row++) enter(&l, places, keys_at(r, row * r->x.row_stride + column, count), same(row));
+    for (; row < r->rows; row++) {
+        /* There are too many rows for the processor to follow them all. */
+        __builtin_prefetch(element(SNUG_F32, r->x.data, row * r->x.row_stride + column + 2 * LANES));
+        enter(&l, places, keys_at(r, row * r->x.row_stride + column, count), same(row));
+    }
     UNROLL for (int j = 0; j < places; j++) {
         int64_t *out = (int64_t *)r->out.data + j * r->out.row_stride + column;
         vi32 positions = l.positions[j];
@@ -90,7 +94,6 @@ INLINE void rank_all(const Ranking r, int places) {
 }
 
 void KERNEL(rank)(const Ranking *r) {
-    r->count == 1                ? rank_all(*r, 1)
-    : r->count <= MOST_RANKS / 2 ? rank_all(*r, MOST_RANKS / 2)
-                                 : rank_all(*r, MOST_RANKS);
+    UNROLL for (int places = 1; places <= MOST_RANKS / 2; places++) if (r->count == places) rank_all(*r, places);
+    if (r->count > MOST_RANKS / 2) rank_all(*r, MOST_RANKS);
 }
