@@ -2,7 +2,7 @@
 #include "backend/kernels/stretch.h"
 #include "backend/kernels/typed.h"
 
-enum { POOL_VECTORS = 4, MOST_COLUMNS = (PIXELS - 1) * 2 + 3 };
+enum { POOL_VECTORS = 4, MOST_COLUMNS = (PIXELS - 1) * 2 + 3, AHEAD = 2 * PIXELS };
 
 INLINE vf32 weighted(const WindowRow *r, Opcode op, int64_t pixel, vf32 x) {
     return op == OP_ADD ? x * r->weights[pixel * r->weight_stride] : x;
@@ -26,9 +26,17 @@ INLINE void pool_stretch(const Stretch *s, Dtype dtype, Opcode op, int size, int
             ADVANCE(at, in_step);
         }
     }
+    /* The processor does not foresee this order. Only the last row is new to the cache. */
+    const void *last_row = r->rows[r->n_rows - 1] ? r->rows[r->n_rows - 1] : r->out;
+    const char *ahead = element(dtype, last_row, (s->first + AHEAD * stride) * r->in_stride + channel);
     int64_t out = s->pixel * r->out_stride + channel;
     UNROLL for (int i = 0; i < PIXELS; i++) {
         if (i == s->pixels) break;
+        UNROLL for (int k = 0; k < stride; k++) {
+            __builtin_prefetch(ahead);
+            ADVANCE(ahead, in_step);
+        }
+        __builtin_prefetch(element(dtype, r->out, out + AHEAD * r->out_stride), 1);
         vf32 folded = columns[i * stride];
         UNROLL for (int k = 1; k < size; k++) folded = combine(op, folded, columns[i * stride + k]);
         store_typed(dtype, r->out, out, count, weighted(r, op, s->pixel + i, folded));
