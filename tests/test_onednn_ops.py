@@ -95,6 +95,8 @@ OTHERS = [
     ("ConvTranspose", "2x3x4x4 2x3x3x4 3", CONV | {"output_padding": [1] + [0] * 11}),
     ("MaxPool", "1x6x7x3", POOL | {"strides": [2, 3], "rounding_type": "ceil", "dilations": [1] * 12}),
     ("AvgPool", "1x6x7x3", POOL | {"strides": [2, 3], "rounding_type": "ceil", "exclude_pad": True}),
+    *[("MaxPool", f"2x5x17x70:{t}", POOL | {"kernel": [2, k]}) for t in ("f16", "bf16") for k in (3, 4)],
+    ("ReduceSum", "5x70x70:bf16", {"axes": [1], "keep_dims": True}),
     ("AvgPool", "1x6x7x3", POOL | {"pads_end": [-1, 0], "exclude_pad": True}),
     ("SoftMax", "3x9 -> bf16 f32", {"mode": "inf_as_zero"}),
     ("LayerNorm", "3x8:bf16", {"use_affine": False, "keep_stats": False}),
@@ -158,6 +160,12 @@ def test_forward(check, rng, kind, operands, attrs):
     if kind == "Dropout":
         inputs[1:] = np.array([2**40 + 12345]), np.array([2**33 + 7]), np.array([0.25])
     check(kind, attrs, inputs, forward(kind, attrs, *inputs), input_types, output_types)
+
+
+def test_a_large_offset_does_not_spoil_a_channels_last_group_norm(check, rng):
+    inputs = [rounded(rng.normal(1e4, 1, (2, 9, 11, 20)), "f32")]
+    attrs = {"groups": 4, "use_affine": False, "keep_stats": False}
+    check("GroupNorm", attrs, inputs, forward("GroupNorm", attrs, *inputs)[:1])
 
 
 def finite_differences(kind, attrs, inputs, dy, index):

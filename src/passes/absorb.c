@@ -48,8 +48,8 @@ static Value absorb_into_reduction(Graph *g, const Node *node) {
 
 /* With one column, a GEMM would use one lane. */
 static Value as_dot_products(Graph *g, const Node *product) {
-    if (last_extent(product) != 1 || product->n_core != 2) return KEEP;
     int last = product->shape.rank - 1;
+    if (product->shape.dim[last] != 1 || product->n_core != 2) return KEEP;
     Node sum = *product;
     sum.prim = PRIM_REDUCE;
     sum.reduce.fold = FOLD_SUM;
