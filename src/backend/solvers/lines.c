@@ -98,7 +98,11 @@ static Cost sums_cost(const Node *node, const Box *box) {
 }
 
 static const char *propose_sums(const Problem *problem, Proposal *proposal) {
-    return offer_lines(problem, sums_cost, run_sums, proposal);
+    const char *why_not = offer_lines(problem, sums_cost, run_sums, proposal);
+    /* Threads that write short parts of the same rows fight over their cache lines. */
+    int last = problem->node->shape.rank - 1;
+    if (problem->node->along.axis != last) proposal->offer.grain.dim[last] = DENSE_LINES;
+    return why_not;
 }
 
 /* ---- Sorts: a merge sort, which is stable and, unlike qsort, allocates nothing ---- */
