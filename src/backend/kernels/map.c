@@ -308,13 +308,18 @@ static void lay_out_slots(Interpreter *it, float *registers, int64_t pitch) {
         if (port->is_direct)
             set_operand(port->operand, NULL, m->row_stride, -1, is_int8(m->dtype) ? m->dtype : SNUG_UNDEFINED);
         else if (port < it->ports + it->n_ports - 1)
-            set_operand(port->operand, port->operand->data, !m->row_stride ? 0 : m->column_stride ? pitch : LANES, m->column_stride ? -1 : 0, SNUG_UNDEFINED);
+            set_operand(port->operand, port->operand->data,
+                        !m->row_stride     ? 0
+                        : m->column_stride ? pitch
+                                           : LANES,
+                        m->column_stride ? -1 : 0, SNUG_UNDEFINED);
     }
 }
 
 static void transfer(const Port *port, void *corner, int64_t rows, int64_t columns, bool storing) {
     const Matrix *m = port->matrix;
-    Matrix own = {corner, m->row_stride, m->column_stride, m->dtype}, lanes = {port->operand->data, port->operand->row_stride, 1};
+    Matrix own = {corner, m->row_stride, m->column_stride, m->dtype},
+           lanes = {port->operand->data, port->operand->row_stride, 1};
     KERNEL(convert)(storing ? &own : &lanes, storing ? &lanes : &own, rows, columns, storing);
 }
 
@@ -322,7 +327,8 @@ static void fetch(const Port *port, const float *corner, const Call *block) {
     const Matrix *m = port->matrix;
     int64_t rows = m->row_stride ? block->rows : 1;
     float *lanes = port->operand->data;
-    if (m->column_stride || port->size < 4) transfer(port, (void *)corner, rows, m->column_stride ? block->columns : 1, false);
+    if (m->column_stride || port->size < 4)
+        transfer(port, (void *)corner, rows, m->column_stride ? block->columns : 1, false);
     for (int64_t row = 0; !m->column_stride && row < rows; row++)
         store(lanes + row * LANES, repeated(port->size < 4 ? lanes + row * LANES : corner + row * m->row_stride));
 }
@@ -332,8 +338,10 @@ static void fetch(const Port *port, const float *corner, const Call *block) {
 static uintptr_t upcoming_for(const Interpreter *it, int step) {
     const Call *call = &it->call;
     const Port *port = &it->ports[step];
-    bool follows = step < it->n_ports && it->program->n_steps > 1 && port->is_direct && (call->rows == 1 || port->operand->row_stride == call->columns);
-    return follows ? (uintptr_t)port->operand->data + call->rows * call->columns * port->size : (uintptr_t)call->result->data;
+    bool follows = step < it->n_ports && it->program->n_steps > 1 && port->is_direct &&
+                   (call->rows == 1 || port->operand->row_stride == call->columns);
+    return follows ? (uintptr_t)port->operand->data + call->rows * call->columns * port->size
+                   : (uintptr_t)call->result->data;
 }
 
 static void run_block(Interpreter *it, int64_t row, int64_t column) {
@@ -364,7 +372,8 @@ void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix
     it.program = program;
     it.n_ports = 0;
     for (int i = 0; i < program->n_slots; i++)
-        if (program->slots[i].matrix >= 0) add_port(&it, &matrices[program->slots[i].matrix], i, program->slots[i].is_widened);
+        if (program->slots[i].matrix >= 0)
+            add_port(&it, &matrices[program->slots[i].matrix], i, program->slots[i].is_widened);
     const MapStep *last = &program->steps[program->n_steps - 1];
     add_port(&it, out, last->result, last->quantises);
     bool transposes = false, repeats = false, streams = program->n_steps == 1 && it.ports[it.n_ports - 1].is_direct;

@@ -283,9 +283,15 @@ static bool is_worth_trying(const Planner *p, const Node *last, Banding banding)
     return count_images(last, banding.axis) > 1 || band_rows(last, banding) < extent;
 }
 
+/* Once its bands are far too large for any cache, a longer chain is no faster. It may still be smaller. */
+static bool is_futile(const Search *search, const Growth *g) {
+    const PlanOptions *options = &search->planner->options;
+    return !options->arena_limit && !options->memory_limit &&
+           g->working_set > max64(2 * search->machine->shared_cache, search->across[g->chain.first]);
+}
+
 static void add_chains(Search *search, int end) {
     enum { TOO_SMALL = 8 << 10 };  /* such tensors are no burden on arena or cache */
-    enum { FUTILE = 2 };           /* times the shared cache, in what a band touches */
     enum { MOST_BANDS = 1 << 18 }; /* each is a task in the plan */
     const Sequence *main = &search->planner->main;
     for (int i = 0; i < BANDINGS; i++) {
@@ -300,7 +306,7 @@ static void add_chains(Search *search, int end) {
             bands += count_images(main->steps[g.chain.first], banding.axis + 1) / search->costs[i][g.chain.first].rows;
             if (g.whole + g.windows < TOO_SMALL || bands > MOST_BANDS) break;
             if (g.chain.first <= g.latest_start) record(search, &g);
-            if (g.working_set > FUTILE * search->machine->shared_cache) break;
+            if (is_futile(search, &g)) break;
         }
     }
 }
