@@ -9,7 +9,7 @@ NAMES = {"u1": "uint8", "f2": "float16", "f4": "float", "i4": "int32", "i8": "in
 IMAGE = (2, 5, 19, 45)
 
 
-@pytest.fixture(params=[(), ("--isa", "baseline")], ids=["native", "baseline"])
+@pytest.fixture(params=["avx512", "avx2", "baseline"])
 def compute(request, run, onnx_file):
     """Runs a graph's body on the given inputs, and returns y with the path of the model."""
 
@@ -17,7 +17,7 @@ def compute(request, run, onnx_file):
         ports = ", ".join(f"{NAMES[x.dtype.str[1:]]}{list(x.shape)} {name}" for name, x in inputs.items())
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> g ({ports}) => (y) {{{body}}}')
         path = onnx_file(model, **{name: np.array(value) for name, value in constants.items()})
-        return run(path, inputs, *request.param)["y"], path
+        return run(path, inputs, "--isa", request.param)["y"], path
 
     return call
 

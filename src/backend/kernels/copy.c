@@ -142,6 +142,20 @@ INLINE void transpose_packed(char *to, int64_t to_stride, const char *from, int6
     }
 }
 
+/* A square of elements that take two lanes each. Interleaving its halves often enough transposes it. */
+INLINE void transpose_wide(char *to, int64_t to_stride, const char *from, int64_t from_stride) {
+    enum { SIDE = LANES / 2 };
+    vi32 lane = lane_numbers(), interleaving = (lane >> 2) * 2 + (lane & 1) + (lane >> 1 & 1) * LANES;
+    vf32 square[SIDE], next[SIDE];
+    UNROLL for (int i = 0; i < SIDE; i++) square[i] = load((const float *)(from + i * from_stride));
+    UNROLL for (int round = 1; round < SIDE; round *= 2) {
+        UNROLL for (int i = 0; i < SIDE; i++) next[i] =
+            shuffle(square[i / 2], square[(i + SIDE) / 2], interleaving + i % 2 * SIDE);
+        UNROLL for (int i = 0; i < SIDE; i++) square[i] = next[i];
+    }
+    UNROLL for (int i = 0; i < SIDE; i++) store((float *)(to + i * to_stride), square[i]);
+}
+
 INLINE char *element_of(const Matrix *m, int64_t row, int64_t column, int size) {
     return (char *)m->data + (row * m->row_stride + column * m->column_stride) * size;
 }
@@ -155,20 +169,23 @@ INLINE void move_elements(Matrix to, Matrix from, Span rows, Span columns, int s
                 memcpy(element_of(&to, row, column, size), element_of(&from, row, column, size), size);
 }
 
+/* A transpose leaves to the scalar loops the edges that fill no lane or, of wide elements, no vector. */
 INLINE void move_as(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, int size) {
-    int64_t packed_rows = 0, packed_columns = 0;
-    if (size < 4 && to->column_stride == 1 && from->row_stride == 1 && min64(rows, columns) >= 8) {
-        const int packed = 4 / size, side = packed * LANES;
-        packed_rows = rows & -packed;
-        packed_columns = columns & -packed;
-        for (int64_t row = 0; row < packed_rows; row += side)
-            for (int64_t column = 0; column < packed_columns; column += side)
-                transpose_packed(element_of(to, row, column, size), to->row_stride * size,
-                                 element_of(from, row, column, size), from->column_stride * size,
-                                 (int)min64(packed_rows - row, side), (int)min64(packed_columns - column, side), size);
+    const int side = 4 * LANES / size, unit = size < 4 ? 4 / size : side;
+    bool transposes = to->column_stride == 1 && from->row_stride == 1 && min64(rows, columns) >= 8;
+    int64_t height = transposes ? rows & -unit : 0, width = transposes ? columns & -unit : 0;
+    for (int64_t row = 0; row < height; row += side) {
+        for (int64_t column = 0; column < width; column += side) {
+            char *corner = element_of(to, row, column, size), *source = element_of(from, row, column, size);
+            if (size > 4)
+                transpose_wide(corner, to->row_stride * size, source, from->column_stride * size);
+            else
+                transpose_packed(corner, to->row_stride * size, source, from->column_stride * size,
+                                 (int)min64(height - row, side), (int)min64(width - column, side), size);
+        }
     }
-    move_elements(*to, *from, (Span){0, packed_rows}, (Span){packed_columns, columns}, size);
-    move_elements(*to, *from, (Span){packed_rows, rows}, (Span){0, columns}, size);
+    move_elements(*to, *from, (Span){0, height}, (Span){width, columns}, size);
+    move_elements(*to, *from, (Span){height, rows}, (Span){0, columns}, size);
 }
 
 static void repeat_element(char *to, const char *from, int64_t bytes, int size) {

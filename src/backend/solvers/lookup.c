@@ -63,7 +63,7 @@ static bool picks_rows(const Node *node) {
 }
 
 static Cost cost(const Node *node, const Box *box) {
-    enum { PER_ROW = 6, PER_ELEMENT = 2, BYTES_PER_CYCLE = 32 };
+    enum { PER_ROW = 6, PER_ELEMENT = 2, BYTES_PER_CYCLE = 16 };
     double moving = (double)bytes_of(node->dtype, box_volume(box)) / BYTES_PER_CYCLE;
     double picking = picks_rows(node)              ? PER_ROW * (double)rows_of(box)
                      : node->prim == PRIM_RESAMPLE ? moving

@@ -3,16 +3,21 @@
 
 #include "backend/elementwise.h"
 
+/* A copy from or into part of a tensor goes row by row, however short those are, unless it transposes. */
+static bool copies_by_rows(const Node *node) {
+    if (node->n_in != 1 || node->expr.count != 1 || !node->shape.rank || !has_dense_rows(node)) return false;
+    const Shape *source = &node->in[0]->strides;
+    return source->dim[source->rank - 1] <= 1 &&
+           !(is_dense(&node->shape, &node->strides) && is_dense(&node->shape, source));
+}
+
 static Cost cost(const Node *node, const Box *box) {
     const Epilogue *epilogue = state_of(node);
     Workspace workspace = {0};
     take_registers(epilogue, &workspace);
     enum { PER_ROW = 8 };
-    /* A copy from or into part of a tensor goes row by row, however short those are. */
-    bool by_rows = node->n_in == 1 && node->expr.count == 1 &&
-                   !(is_dense(&node->shape, &node->strides) && is_dense(&node->shape, &node->in[0]->strides));
-    return (Cost){tail_seconds(epilogue, box) + (by_rows ? CYCLE * PER_ROW * (double)rows_of(box) : 0),
-                  workspace.bytes};
+    double starting = copies_by_rows(node) ? CYCLE * PER_ROW * (double)rows_of(box) : 0;
+    return (Cost){starting + tail_seconds(epilogue, box), workspace.bytes};
 }
 
 static bool run(const Job *job) {

@@ -87,11 +87,13 @@ static Value likelihood_loss(Graph *g, const Call *call, Value log_probabilities
     check_axis(g, log_probabilities, 1);
     Shape samples = log_probabilities->shape;
     samples.dim[1] = 1;
-    Value labels = reshape(g, cast(g, call->in[1], SNUG_S64), samples);
-    Value is_ignored = find_attr(call, "ignore_index")
-                           ? binary(g, OP_EQUAL, labels, integer(g, SNUG_S64, attr_int(call, "ignore_index")))
-                           : filled(g, SNUG_BOOLEAN, samples, 0);
-    labels = where(g, is_ignored, scalar_like(g, labels, 0), labels);
+    Value labels = cast(g, call->in[1], SNUG_S64), is_ignored = filled(g, SNUG_BOOLEAN, labels->shape, 0);
+    if (find_attr(call, "ignore_index")) {
+        is_ignored = binary(g, OP_EQUAL, labels, integer(g, SNUG_S64, attr_int(call, "ignore_index")));
+        labels = where(g, is_ignored, scalar_like(g, labels, 0), labels);
+    }
+    labels = reshape(g, labels, samples);
+    is_ignored = reshape(g, is_ignored, samples);
     Value zero = scalar_like(g, log_probabilities, 0);
     Value weights = call->in[2] ? gather(g, per_channel(g, call, call->in[2], log_probabilities), labels, 1)
                                 : scalar_like(g, zero, 1);
