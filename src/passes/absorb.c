@@ -49,7 +49,7 @@ static Value absorb_into_reduction(Graph *g, const Node *node) {
 /* With one column, a GEMM would use one lane. */
 static Value as_dot_products(Graph *g, const Node *product) {
     int last = product->shape.rank - 1;
-    if (product->shape.dim[last] != 1 || product->n_core != 2) return KEEP;
+    if (last < 1 || product->shape.dim[last] != 1 || product->n_core != 2) return KEEP;
     Node sum = *product;
     sum.prim = PRIM_REDUCE;
     sum.reduce.fold = FOLD_SUM;

@@ -66,6 +66,6 @@ void KERNEL(sparse_gemm)(const Gemm *g, bool keeps_zeros) {
     static void (*const by_width[])(const Gemm *, const float *const *, uint64_t) = {EACH_WIDTH(LIST_ROWS)};
     const float *a[SPARSE_ROWS + EARLY];
     for (int64_t i = 0; i < g->m; i++) a[i] = g->rows ? g->rows[i] + g->a_row : g->a + i * g->a_row;
-    for (int i = 0; i < EARLY; i++) a[g->m + i] = a[0];
+    for (int i = 0; i < EARLY; i++) a[g->m + i] = g->rows ? g->rows[0] + g->a_row : g->a;
     by_width[ceil_div(g->n, LANES)](g, a, keeps_zeros ? UINT64_MAX >> (SPARSE_DEPTH - g->depth) : 0);
 }

@@ -37,7 +37,7 @@ static Value hardmax(Graph *g, const Call *call) {
     Value rows = rows_of(g, call, &axis);
     int last = rank_of(rows) - 1;
     Dtype index = extent_of(rows, last) > INT32_MAX ? SNUG_S64 : SNUG_S32;
-    Value first_maximum = cast(g, reduce(g, FOLD_ARGMAX, rows, 1U << last), index);
+    Value first_maximum = cast(g, reduce(g, FOLD_ARGMAX, rows, 1U << rank_of(rows) >> 1), index);
     Value is_first_maximum = binary(g, OP_EQUAL, coordinates(g, index, rows, last), first_maximum);
     return from_rows(g, call, cast(g, is_first_maximum, rows->dtype), axis);
 }

@@ -14,4 +14,4 @@ typedef struct {
 static inline int all_threads(const Machine *machine) { return machine->threads; }
 
 /* Moves tenants that are validly placed within `arena_bytes`, and leaves them so. */
-void keep_with_owners(Pool *pool, Tenant *tenants, int count, int64_t arena_bytes, const Machine *machine);
+void keep_with_owners(Pool *parent, Tenant *tenants, int count, int64_t arena_bytes, const Machine *machine);
