@@ -103,3 +103,15 @@ def test_zeros_are_skipped_only_where_they_are_likely(evaluate, snug, tmp_path, 
     plans = [snug("dump", "model.onnx", "--format", "json", *flags).stdout for flags in ([], ["--solver", "gemm:1"])]
     own, skipping = (json.loads(plan)["persistent_bytes"] for plan in plans)
     assert (own == skipping) == skips
+
+
+@pytest.mark.parametrize("step", [0, -1])
+def test_blas_is_not_given_rows_that_repeat_or_run_backwards(evaluate, rng, step):
+    x = rng.normal(size=(1, 9 if step else 1, 5)).astype(np.float32)
+    weights = rng.normal(size=(7, 5, 1)).astype(np.float32)
+    view = "Slice(x, A, B, C, A)" if step else "Expand(x, A)"
+    lists = {"A": [-1], "B": [-99], "C": [1]} if step else {"A": [1, 9, 5]}
+    body = f"v = {view} t = Transpose<perm=[0, 2, 1]>(v) y = Conv(t, W)"
+    got = evaluate(body, "--solver", "im2col", x=x, W=weights, **{name: np.int64(v) for name, v in lists.items()})
+    rows = np.broadcast_to(x[0, ::-1], (9, 5)).astype(float)
+    assert relative_error(got[0], weights[:, :, 0] @ rows.T) < 1e-6

@@ -38,7 +38,8 @@ const char *load_blas(void) {
     return blas.sgemm ? NULL : "needs libopenblas.so.0, which is not installed";
 }
 
-static bool fits_int(int64_t stride) { return stride <= INT32_MAX; }
+/* BLAS takes strides as ints, and refuses lines that overlap or run backwards. */
+static bool suits_blas(int64_t stride, int64_t line) { return stride >= line && stride <= INT32_MAX; }
 
 static void call_with_ints(const Gemm *g) {
     bool by_rows = g->a_step == 1 && (g->m == 1 || g->a_row >= g->depth);
@@ -48,11 +49,13 @@ static void call_with_ints(const Gemm *g) {
                g->m > 1 ? g->c_row : g->n);
 }
 
-/* BLAS takes strides as ints. Along an axis with a larger one, it gets one index at a time. */
+/* Along an axis whose stride does not suit it, BLAS gets one index at a time. */
 static void call_sgemm(const Gemm *g) {
     Gemm part = *g;
-    if (!fits_int(g->a_row) || !fits_int(g->c_row)) part.m = 1;
-    if (!fits_int(g->a_step) || !fits_int(g->b_step)) part.depth = 1;
+    bool is_matrix =
+        (g->a_step == 1 && suits_blas(g->a_row, g->depth)) || (g->a_row == 1 && suits_blas(g->a_step, g->m));
+    if (!is_matrix || !suits_blas(g->c_row, g->n)) part.m = 1;
+    if (!suits_blas(g->a_step, 1) || !suits_blas(g->b_step, g->n)) part.depth = 1;
     for (int64_t row = 0; row < g->m; row += part.m) {
         for (int64_t k = 0; k < g->depth; k += part.depth) {
             part.a = g->a + row * g->a_row + k * g->a_step;
