@@ -96,10 +96,35 @@ static void interleaved_parts_of_a_huge_tensor_stay_small(void **state) {
     assert_true(shadow.count < 8);
 }
 
+/* As when three axes are padded in turn. */
+static void frames_with_different_periods_stay_small(void **state) {
+    USE_POOL;
+    const int64_t planes = INT64_C(1) << 40;
+    const Span frame[][2] = {{{1, 5}, {1, 6}}, {{0, 6}, {0, 1}}, {{0, 1}, {1, 6}}, {{5, 6}, {1, 6}}, {{0, 6}, {6, 7}}};
+    for (int first = 0; first < COUNT(frame); first++) {
+        Shadow shadow = {0};
+        Region region;
+        int found;
+        shadow_clear(pool, &shadow);
+        box_region(&region, 0, 1, &SHAPE(5), &(Box){1, {{0, 8 * planes}}});
+        shadow_write(pool, &shadow, &region, (Mark){3});
+        for (int i = 0; i < COUNT(frame); i++) {
+            const Span *part = frame[(first + i) % COUNT(frame)];
+            box_region(&region, 0, 1, &SHAPE(42, 7, 1), &(Box){3, {{0, planes}, part[0], part[1]}});
+            assert_false(shadow_holds(&shadow, &region, (Expected){{7}}, &found));
+            shadow_write(pool, &shadow, &region, (Mark){7});
+            assert_true(shadow_holds(&shadow, &region, (Expected){{7}}, &found));
+        }
+        contiguous_region(&region, 0, 42 * planes);
+        assert_true(shadow_holds(&shadow, &region, (Expected){{7}}, &found));
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         POOL_TEST(agrees_with_a_plain_array),
         POOL_TEST(interleaved_parts_of_a_huge_tensor_stay_small),
+        POOL_TEST(frames_with_different_periods_stay_small),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

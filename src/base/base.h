@@ -20,6 +20,8 @@ static inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0
 static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 static inline int64_t round_down(int64_t a, int64_t b) { return floor_div(a, b) * b; }
 
+static inline int64_t gcd(int64_t a, int64_t b) { return b ? gcd(b, a % b) : a; }
+
 #define SWAP(a, b)                 \
     do {                           \
         __typeof__(a) kept_ = (a); \

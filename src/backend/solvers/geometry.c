@@ -5,8 +5,6 @@ typedef struct {
     int64_t first, step;
 } TapRange;
 
-static int64_t gcd(int64_t a, int64_t b) { return b ? gcd(b, a % b) : a; }
-
 /* Tap k reaches pixel p from output (p + pad - k * dilation) / stride, if that is whole. */
 static Taps backward_taps(Taps forward, int64_t pixel, TapRange *range) {
     int64_t common = gcd(forward.stride, forward.dilation), k = forward.size - 1;

@@ -1,4 +1,4 @@
-/* Recursion here follows the levels of a region, so MAX_RANK bounds it. */
+/* Recursion here follows the levels of a region and the nesting of patterns, whose periods at least halve each time. */
 #include "passes/memory/shadow.h"
 
 #include <stdlib.h>
@@ -79,6 +79,13 @@ static Part repeat_of(const Part *part, int64_t k, Span window) {
 }
 
 static int64_t period_of(const Shadow *pattern) { return pattern->segments[pattern->count - 1].end; }
+
+/* After how many addresses both a segment and a part repeat; 0 if they never do. */
+static int64_t common_period(const Segment *segment, const Part *part) {
+    int64_t own = part_period(part), other = segment->pattern ? period_of(segment->pattern) : 1, both;
+    return __builtin_mul_overflow(own / gcd(own, other), other, &both) ? 0 : both;
+}
+
 static bool same_mark(Mark a, Mark b) { return a.value == b.value && (!a.value || a.origin == b.origin); }
 
 static bool same_content(const Segment *a, const Segment *b) {
@@ -125,15 +132,14 @@ void shadow_clear(Pool *pool, Shadow *shadow) {
 
 static void write_part(Pool *pool, Shadow *shadow, const Part *part, Mark mark);
 
-/* What `old` becomes where a part with its period, if it has one, lies over it. */
-static Segment overlaid(Pool *pool, Segment old, const Part *part, Mark mark) {
-    int64_t period = part_period(part), origin = old.mark.origin;
-    Shadow pattern = old.pattern ? shadow_of(pool, old.pattern->segments, old.pattern->count, old.pattern->count + 4)
-                                 : shadow_of(pool, &(Segment){period, {old.mark.value}}, 1, 5);
-    int64_t phase = part->start - origin - round_down(part->start - origin, period);
-    for (int64_t start = phase - period; start <= phase; start += period)
-        write_part(pool, &pattern, &(Part){part->region, part->depth - 1, start, {0, period}},
-                   (Mark){mark.value, mark.origin - origin});
+/* What `old` becomes where a part lies over it. They have `period` in common, which fits twice after `start`. */
+static Segment overlaid(Pool *pool, Segment old, const Part *part, Mark mark, int64_t start, int64_t period) {
+    int64_t origin = old.mark.origin, base = origin + round_up(start - origin, period);
+    Shadow pattern = old.pattern && period_of(old.pattern) == period
+                         ? shadow_of(pool, old.pattern->segments, old.pattern->count, old.pattern->count + 4)
+                         : shadow_of(pool, &(Segment){period, {old.mark.value}, old.pattern}, 1, 5);
+    write_part(pool, &pattern, &(Part){part->region, part->depth, part->start - base, {0, period}},
+               (Mark){mark.value, mark.origin - origin});
     if (pattern.count == 1 && !pattern.segments[0].pattern) return (Segment){old.end, mark};
     return (Segment){old.end, {0, origin}, pool_copy(pool, &pattern, 1, sizeof pattern)};
 }
@@ -144,12 +150,12 @@ static void write_part(Pool *pool, Shadow *shadow, const Part *part, Mark mark) 
         if (all.lo < all.hi) replace(pool, shadow, all.lo, (Segment){all.hi, mark});
         return;
     }
-    int64_t period = part_period(part);
     for (Span span = {all.lo}; span.lo < all.hi; span.lo = span.hi) {
         Segment old = shadow->segments[segment_at(shadow, span.lo)];
         old.end = span.hi = min64(old.end, all.hi);
-        if (period && length(span) > 2 * period && (!old.pattern || period_of(old.pattern) == period)) {
-            replace(pool, shadow, span.lo, overlaid(pool, old, part, mark));
+        int64_t period = common_period(&old, part);
+        if (period && length(span) / 2 > period) {
+            replace(pool, shadow, span.lo, overlaid(pool, old, part, mark, span.lo, period));
             continue;
         }
         for (Span k = repeats_in(part, span); k.lo < k.hi; k.lo++) {
@@ -196,8 +202,10 @@ static bool segment_holds(const Shadow *shadow, int at, const Part *part, Span s
         if (same_mark(segment->mark, expected.mark) || (expected.or_nothing && !segment->mark.value)) return true;
         *found = segment->mark.value;
         if (!part->depth) return false;
-    } else if (!part->depth || part_period(part) == period_of(segment->pattern)) {
+    } else if (!part->depth || common_period(segment, part) == period_of(segment->pattern)) {
         return pattern_holds(segment, part, span, expected, found);
+    } else if (common_period(segment, part)) {
+        span.hi = span.lo + min64(length(span), common_period(segment, part));
     }
     for (Span k = repeats_in(part, span); k.lo < k.hi; k.lo++) {
         Part repeat = repeat_of(part, k.lo, span);
