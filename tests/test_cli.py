@@ -103,3 +103,17 @@ def test_bench_reports_its_figures_and_a_profile(snug):
     gaps = [step["ms"] - step["floor_ms"] for step in report["steps"]]
     assert gaps[0] == max(gaps)
     assert any("stem.conv" in step["from"] and step["gflops"] > 0 and step["solver"] for step in report["steps"])
+
+
+@pytest.mark.parametrize(
+    ("ports", "call"),
+    [
+        ("float[4, 3, 5] x, int64[200, 2] i", "GatherND(x, i)"),
+        ("float[2, 7, 3, 5] x, int32[2, 200, 3] i", "GatherND<batch_dims=1>(x, i)"),
+        ("float[4, 3] x, int64[200, 2] i, float[200] u", "ScatterND(x, i, u)"),
+        ("float[50, 3] x, int64[40, 2] i, float[40, 2] u", "ScatterElements<axis=1>(x, i, u)"),
+        ("float[50, 9, 2] x, float[50, 7, 2] u, int64[50] i", "TensorScatter(x, u, i)"),
+    ],
+)
+def test_seeded_indices_are_in_range(snug, onnx_file, ports, call):
+    snug("run", onnx_file(f"g ({ports}) => (y) {{ y = {call} }}"), "--verify")

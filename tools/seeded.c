@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "formats/ports.h"
+#include "graph/reference.h"
 
 static void merge_role(Role *role, Role more) {
     role->fan_in = max64(role->fan_in, more.fan_in);
@@ -17,16 +18,31 @@ static bool needs_positive(Opcode op, int arg) {
     return arg == 0 && (op == OP_SQRT || op == OP_LOG || op == OP_LOG1P || op == OP_POW);
 }
 
+/* An index that is tested against an extent should pass, and one that constants are added to must leave them room. */
+static int64_t index_bound(Graph *g, const Node *map, int arg, int64_t bound) {
+    Opcode op = map->expr.instrs[map->expr.count - 1].op;
+    if (!bound || map->n_in != 2 || is_float(map->in[0]->dtype) || (op != OP_ADD && (op != OP_LESS || arg)))
+        return bound;
+    Value other = map->in[1 - arg];
+    const void *values = other->constant ? evaluate(g, other) : NULL;
+    int64_t largest = 0;
+    for (int64_t i = 0; values && i < volume(&other->shape); i++)
+        largest = max64(largest, load_number(other->dtype, values, i).i);
+    return op == OP_ADD ? max64(bound - largest, 1) : largest ? min64(bound, largest) : bound;
+}
+
 /* A map hands its own role back to its operands, as when weights are converted or a variance gets its epsilon. */
-static void trace_map(const Node *map, Role *roles) {
+static void trace_map(Graph *g, const Node *map, Role *roles) {
     Role by_instr[MAX_INSTRS] = {0};
     by_instr[map->expr.count - 1] = roles[map->id];
     for (int i = map->expr.count - 1; i >= 0; i--) {
         const Instr *instr = &map->expr.instrs[i];
         if (instr->op == OP_LOAD) merge_role(&roles[map->in[instr->imm.i]->id], by_instr[i]);
         for (int arg = 0; arg < arity(instr->op); arg++) {
-            merge_role(&by_instr[instr->arg[arg]], by_instr[i]);
-            by_instr[instr->arg[arg]].positive |= needs_positive(instr->op, arg);
+            Role role = by_instr[i];
+            role.indexes = index_bound(g, map, arg, role.indexes);
+            role.positive |= needs_positive(instr->op, arg);
+            merge_role(&by_instr[instr->arg[arg]], role);
         }
     }
 }
@@ -38,13 +54,13 @@ static Role second_operand_role(const Node *node) {
     return (Role){.indexes = first->shape.dim[node->along.axis]};
 }
 
-Role *input_roles(const Graph *g) {
+Role *input_roles(Graph *g) {
     Role *roles = NEW(g->pool, Role, g->n_nodes), *by_port = NEW(g->pool, Role, g->n_inputs);
     for (int id = g->n_nodes - 1; id >= 0; id--) {
         const Node *node = g->nodes[id];
         switch (node->prim) {
         case PRIM_INPUT: merge_role(&by_port[node->port], roles[id]); break;
-        case PRIM_MAP: trace_map(node, roles); break;
+        case PRIM_MAP: trace_map(g, node, roles); break;
         case PRIM_ATTENTION:
             merge_role(&roles[node->in[KEYS]->id], (Role){.fan_in = last_extent(node->in[KEYS])});
             break;

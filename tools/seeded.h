@@ -10,6 +10,6 @@ typedef struct {
     bool positive;   /* it reaches a root, a logarithm or a divisor */
 } Role;
 
-Role *input_roles(const Graph *g); /* by port */
+Role *input_roles(Graph *g); /* by port */
 
 void fill_seeded(const snug_tensor *port, Role role, uint64_t seed, void *data);
