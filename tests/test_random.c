@@ -2,6 +2,7 @@
  * is shrunk and saved as random-SEED.json, which snug reads, and `test_random FILE SEED` tries again. */
 #include "testing.h"
 
+#include <errno.h>
 #include <malloc.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@
 #include "formats/json_text.h"
 
 enum { USUAL_COUNT = SEEDS(1000), PATIENCE_SECONDS = 300, MOST_FAILURES = 5, HEAP_BYTES = 128 << 20 };
+enum { PROGRESS = 9 }; /* a file descriptor that nothing else writes to */
 
 /* Tries a file if one is named, and otherwise the seed's own graph. */
 static int try_graph(const char *path, uint64_t seed) {
@@ -26,10 +28,10 @@ static int try_graph(const char *path, uint64_t seed) {
     return EXIT_SUCCESS;
 }
 
-/* Writes a byte for each seed that passes, so that the parent knows which one failed or crashed. */
+/* Writes a byte for each seed that passes, so that a parent knows which one failed or crashed. */
 static int try_seeds(uint64_t seed, uint64_t end) {
     for (; seed < end; seed++)
-        if (try_graph(NULL, seed) || write(STDOUT_FILENO, ".", 1) != 1) return EXIT_FAILURE;
+        if (try_graph(NULL, seed) || (write(PROGRESS, ".", 1) != 1 && errno != EBADF)) return EXIT_FAILURE;
     return EXIT_SUCCESS;
 }
 
@@ -37,19 +39,20 @@ static char *decimal(Pool *pool, uint64_t number) { return pool_printf(pool, "%l
 
 static char *file_for(Pool *pool, uint64_t seed) { return pool_printf(pool, "random-%s.json", decimal(pool, seed)); }
 
-/* Runs this program anew, so that a crash or a hang can be shrunk like any other fault. Counts the bytes it prints. */
-static bool succeeds(char *const *arguments, bool silent, uint64_t *printed) {
+/* Runs this program anew, so that a crash or a hang can be shrunk like any other fault. Counts the seeds it passes. */
+static bool succeeds(char *const *arguments, bool silent, uint64_t *passed) {
     int status = -1, ends[2];
     assert_int_equal(pipe(ends), 0);
     pid_t child = fork();
     if (!child) {
-        dup2(ends[1], STDOUT_FILENO);
-        if (silent) close(STDERR_FILENO);
+        dup2(ends[1], PROGRESS);
+        dup2(STDERR_FILENO, STDOUT_FILENO); /* which carries the report of cmocka */
+        if (silent) close(STDOUT_FILENO), close(STDERR_FILENO);
         execv("/proc/self/exe", arguments);
         _exit(EXIT_FAILURE);
     }
     close(ends[1]);
-    for (char byte; read(ends[0], &byte, 1) == 1;) ++*printed;
+    for (char byte; read(ends[0], &byte, 1) == 1;) ++*passed;
     close(ends[0]);
     assert_true(child > 0 && waitpid(child, &status, 0) == child);
     if (WIFSIGNALED(status) && !silent) print_error("%s\n", strsignal(WTERMSIG(status)));
