@@ -95,6 +95,7 @@ static bool take_sum(Matcher *m) {
         at = m->instrs[at].arg[0];
     }
     if (m->instrs[at].op == OP_MUL && is_number(m, m->instrs[at].arg[1], &weight)) at = m->instrs[at].arg[0];
+    if (isinf(weight)) return false;
     if (m->instrs[at].op == OP_CAST && is_int8(m->instrs[m->instrs[at].arg[0]].dtype)) at = m->instrs[at].arg[0];
     const Node *x = loaded(m, at);
     int stage = stage_for(m, ADDED);

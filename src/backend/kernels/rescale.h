@@ -72,11 +72,14 @@ INLINE void subtract_terms(Tile t, const Terms *terms, int64_t row) {
     }
 }
 
-/* A stage that rounds leaves ROUNDER added. */
-INLINE void run_stage(Tile t, const ByteGemm *g, int64_t row, const RescaleStage *stage) {
+/* A stage that rounds leaves ROUNDER added. It makes a NaN level 0, as a cast does, but looks for one only if the sums
+ * are not known to be finite, or what it does to them is not. */
+INLINE void run_stage(Tile t, const ByteGemm *g, int64_t row, const RescaleStage *stage, bool is_finite) {
+    vf32 probe = splat(-0.f);
     UNROLL for (int j = 0; j < t.vectors; j++) {
         vf32 scale = channels_at(t, stage->scale, g->column, j), offset = channels_at(t, stage->offset, g->column, j);
         UNROLL for (int i = 0; i < t.rows; i++) t.sums[i][j] = multiply_add(t.sums[i][j], scale, offset);
+        probe = multiply_add(scale, offset, probe);
     }
     if (stage->addend == SNUG_F32)
         add_rows(t, (const char *)g->addend + 4 * row * g->addend_row, g->addend_row, 4, 0, stage->weight);
@@ -85,7 +88,12 @@ INLINE void run_stage(Tile t, const ByteGemm *g, int64_t row, const RescaleStage
                  stage->addend == SNUG_S8 ? 0x80 : 0, stage->weight);
     if (stage->rounds) {
         vf32 lo = splat(stage->lo + ROUNDER), hi = splat(stage->hi + ROUNDER);
-        EACH_SUM (t, i, j) t.sums[i][j] = clamp_positive(t.sums[i][j] + ROUNDER, lo, hi);
+        if (is_finite && stage->addend != SNUG_F32 && all_finite(probe))
+            EACH_SUM (t, i, j) t.sums[i][j] = clamp_positive(t.sums[i][j] + ROUNDER, lo, hi);
+        else
+            EACH_SUM (t, i, j)
+                t.sums[i][j] = blend(is_nan(t.sums[i][j]), splat(ROUNDER - stage->zero),
+                                     clamp_positive(t.sums[i][j] + ROUNDER, lo, hi));
     } else if (stage->lo > -INFINITY || stage->hi < INFINITY) {
         EACH_SUM (t, i, j) t.sums[i][j] = vclamp(t.sums[i][j], stage->lo, stage->hi);
     }
@@ -103,10 +111,11 @@ INLINE void rescale_tile(Tile t, const ByteGemm *g, int64_t row, bool has_intege
     if (r->n_stages) {
         if (has_integers)
             EACH_SUM (t, i, j) t.sums[i][j] = __builtin_convertvector((vi32)t.sums[i][j], vf32);
-        run_stage(t, g, row, stage);
+        run_stage(t, g, row, stage, has_integers);
         while (stage + 1 < r->stages + r->n_stages) {
             end_stage(t, stage);
-            run_stage(t, g, row, ++stage);
+            bool is_finite = stage->rounds;
+            run_stage(t, g, row, ++stage, is_finite);
         }
         if (r->gives_bytes) {
             store_levels(t, (char *)g->c + row * g->c_row, g->c_row, (int)stage->zero);
