@@ -142,6 +142,21 @@ def test_the_halves_of_a_long_sum_take_every_term_once(result, rng, body, x, w):
     result(body, rng.standard_normal(x, np.float32), "--verify", w=rng.standard_normal(w, np.float32))
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((60_000,), 0), ((20_000, 35), 0), ((3, 20_000), 1), ((2, 9_000, 3), 1)])
+def test_many_updates_of_one_element_do_not_drift(result, rng, shape, axis):
+    indices = rng.integers(-1, 2, shape)
+    table = ones(*shape[:axis], 3, *shape[axis + 1 :])
+    y = result(f'y = ScatterElements<axis={axis}, reduction="add">(t, i, x)', ones(*shape) / 10, t=table, i=indices)
+    counts = np.stack([(indices % 3 == i).sum(axis) for i in range(3)], axis)
+    np.testing.assert_allclose(y, 1 + counts / 10, rtol=1e-6)
+
+
+def test_many_updates_of_one_row_do_not_drift(result, rng):
+    rows = rng.integers(0, 3, (20_000, 1))
+    y = result('y = ScatterND<reduction="add">(t, i, x)', ones(20_000, 70) / 10, t=ones(3, 70), i=rows)
+    np.testing.assert_allclose(y, ones(70) + np.bincount(rows[:, 0])[:, None] / 10, rtol=1e-6)
+
+
 @pytest.mark.parametrize("spread", [0, 3])
 def test_attention_over_half_a_million_keys(result, rng, spread):
     keys = np.linspace(0, spread, 500_000, dtype=np.float32)[None]  # so that the largest score keeps rising
@@ -214,6 +229,21 @@ def test_pairs_of_bytes_do_not_saturate(result, isa):
     body = "a = Cast<to=2>(x) y = MatMulInteger(a, w)"
     y = result(body, 255 * ones(1, 2), "--isa", isa, w=np.int8([[127, -128], [127, -128]]))
     np.testing.assert_array_equal(y, [[64770, -65280]])
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "baseline"])
+@pytest.mark.parametrize("zero", [np.uint8(7), np.int8(-3)])
+@pytest.mark.parametrize("step", ["Add(f, x)", "Mul(f, odd)"])
+def test_a_nan_after_a_product_of_bytes_is_quantised_as_it_is_alone(result, isa, zero, step):
+    odd = np.resize(np.float32([NAN, -NAN, INF, -INF, 1]), 35)
+    body = f"""n = IsNaN(x) a = Cast<to=2>(n) p = MatMulInteger(a, w) f = Cast<to=1>(p) s = {step} r = Relu(s)
+        y = QuantizeLinear(r, one, zero)"""
+    x, w = odd * ones(9, 1), np.tri(35, k=-20, dtype=np.int8)
+    y = result(body, x, "--isa", isa, w=w, odd=odd, one=np.float32(1), zero=zero)
+    with np.errstate(invalid="ignore"):
+        sums = np.isnan(x) @ w.astype(float)
+        levels = np.maximum(sums + x if "Add" in step else sums * odd, 0) + zero
+    np.testing.assert_array_equal(y, np.nan_to_num(levels).clip(max=np.iinfo(zero.dtype).max))
 
 
 def test_one_hot_rows_pick_their_weights_exactly(run, onnx_file, rng):

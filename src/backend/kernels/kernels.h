@@ -281,7 +281,7 @@ typedef struct {
     void (*copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns); /* adds 128 to s8 */
 
     /* These two count a negative index from the end, and return false for one out of range. A scatter replaces by
-     * OP_LOAD, adds s32 or s64, or folds f32. */
+     * OP_LOAD, adds s32 or s64, folds f32, or adds f32 to a table of f64. */
     bool (*gather)(const Lookup *lookup);
     bool (*scatter)(const Lookup *lookup, Opcode op);
     void (*resample)(const Lookup *lookup); /* f32 by s32. Either an index serves a row, or `step` is 1 */

@@ -250,8 +250,23 @@ INLINE bool scatter_as(Lookup l, Opcode op, Dtype dtype, int size) {
     return true;
 }
 
+static bool add_to_doubles(Lookup l) {
+    int64_t run = !l.indices.column_stride && l.table.column_stride == 1 ? l.columns : 1;
+    for (int64_t row = 0, index; row < l.rows; row++) {
+        for (int64_t column = 0; column < l.columns; column += run) {
+            if (!read_index(&l, row, column, &index)) return false;
+            double *to = (double *)table_at(&l, row, column, index, sizeof *to);
+            const float *from = (const float *)list_at(&l, row, column, sizeof *from);
+            if (run == 1) *to += *from;
+            for (int64_t i = 0; run > 1 && i < run; i++) to[i] += from[i];
+        }
+    }
+    return true;
+}
+
 bool KERNEL(scatter)(const Lookup *l, Opcode op) {
     int size = dtypes[l->list.dtype].bits / 8;
+    if (l->table.dtype != l->list.dtype) return add_to_doubles(*l);
     if (op == OP_ADD && l->list.dtype == SNUG_F32 && is_usual(l, size))
         return scatter_as(as_usual(*l), OP_ADD, SNUG_F32, 4);
     if (op == OP_LOAD) return size == 4 ? scatter_as(*l, OP_LOAD, SNUG_F32, 4) : scatter_as(*l, OP_LOAD, SNUG_U8, size);

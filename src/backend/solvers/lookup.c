@@ -62,6 +62,14 @@ static bool picks_rows(const Node *node) {
     return node->along.axis < last && (last_extent(node->in[1]) == 1 || !node->in[1]->strides.dim[last]);
 }
 
+/* Whether a scatter adds in f64, since each result gets many updates, and their sum would drift in f32. */
+static bool has_long_sums(const Node *node) {
+    enum { MOST_TERMS = 512 };
+    int axis = node->along.axis;
+    return node->along.fold == FOLD_SUM && node->dtype == SNUG_F32 &&
+           node->in[2]->shape.dim[axis] > max64(MOST_TERMS, node->shape.dim[axis]);
+}
+
 static Cost cost(const Node *node, const Box *box) {
     enum { PER_ROW = 6, PER_ELEMENT = 2, BYTES_PER_CYCLE = 16 };
     double moving = (double)bytes_of(node->dtype, box_volume(box)) / BYTES_PER_CYCLE;
@@ -70,7 +78,8 @@ static Cost cost(const Node *node, const Box *box) {
                                                    : PER_ELEMENT * (double)box_volume(box);
     if (node->prim != PRIM_SCATTER) return (Cost){CYCLE * (double)taps_of(node) * (picking + moving)};
     double share = (double)volume(&node->in[2]->shape) / (double)volume(&node->shape);
-    return (Cost){CYCLE * (moving + share * (picking + moving))};
+    return (Cost){CYCLE * (moving + share * (picking + moving)),
+                  has_long_sums(node) ? bytes_of(SNUG_F64, box_volume(box)) : 0};
 }
 
 static const char *offer_lookup(const Problem *problem, Proposal *proposal, bool (*run)(const Job *)) {
@@ -127,6 +136,23 @@ static bool scatter_plane(const Node *node, const Lookup *lookup) {
     return kernels_of(node)->scatter(lookup, opcodes[node->along.fold]);
 }
 
+static void move_totals(const Job *job, const Tensor *totals, bool back) {
+    Planes p = first_plane(job->box, (Tensor[]){*totals, *job->out}, 2);
+    do {
+        Matrix wide = plane_of(&p, totals), narrow = plane_of(&p, job->out);
+        for (int64_t row = 0; row < p.rows; row++) {
+            double *total = (double *)wide.data + row * wide.row_stride;
+            float *y = (float *)narrow.data + row * narrow.row_stride;
+            for (int64_t i = 0; i < p.columns; i++) back ? (y[i] = (float)total[i]) : (total[i] = y[i]);
+        }
+    } while (next_index(&p.rest, &p.at));
+}
+
+static bool scatter_into(const Job *job, const Tensor *table) {
+    Box updates = needed_box(job->node, 2, job->box);
+    return look_up(job->node, &updates, (Tensor[]){*table, job->in[1], job->in[2], job->in[1]}, scatter_plane);
+}
+
 static bool run_scatter(const Job *job) {
     const Node *node = job->node;
     Planes p = first_plane(job->box, (Tensor[]){*job->in, *job->out}, 2);
@@ -134,8 +160,13 @@ static bool run_scatter(const Job *job) {
         Matrix to = plane_of(&p, job->out), from = plane_of(&p, job->in);
         kernels_of(node)->move(&to, &from, p.rows, p.columns);
     } while (next_index(&p.rest, &p.at));
-    Box updates = needed_box(node, 2, job->box);
-    return look_up(node, &updates, (Tensor[]){*job->out, job->in[1], job->in[2], job->in[1]}, scatter_plane);
+    if (!has_long_sums(node)) return scatter_into(job, job->out);
+    int64_t strides[MAX_RANK];
+    Tensor totals = lay_out_box(job->box, job->scratch, SNUG_F64, length(columns_of(job->box)), strides);
+    move_totals(job, &totals, false);
+    bool is_in_range = scatter_into(job, &totals);
+    move_totals(job, &totals, true);
+    return is_in_range;
 }
 
 static const char *propose_scatter(const Problem *problem, Proposal *proposal) {
