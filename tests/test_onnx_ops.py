@@ -9,6 +9,7 @@ import pytest
 from onnxruntime import quantization
 
 RESIZE = 'Resize<mode="{}", coordinate_transformation_mode="{}">(x, , scales)'
+FLOORED = 'Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, , scales)'
 SCALES = {"scales": np.float32([1, 1, 1.7, 0.6])}
 QUANTIZE = "s = Constant<value_float=0.03>() z = Constant<value=uint8 {121}>() q = QuantizeLinear(x, s, z) "
 LEVELS = np.random.default_rng(1).integers(0, 256, (4, 2, 3, 3)).astype(np.uint8)
@@ -30,6 +31,15 @@ CASES = [
     (7, "1,2,3,4", "y = Upsample<scales=[1.0, 1.0, 2.0, 3.0]>(x)", {}),
     (9, "1,2,3,4", 'y = Upsample<mode="linear">(x, scales)', {"scales": np.float32([1, 1, 2, 1.5])}),
     (10, "1,2,5,7", 'y = Resize<mode="linear">(x, scales)', SCALES),
+    (10, "1,2,5,7", "y = Resize(x, scales)", SCALES),
+    (13, "1,1,9,10", "y = " + FLOORED, {"scales": np.float32([1, 1, 1 / 3, 0.6])}),
+    (9, "3,7", "i = Cast<to=6>(x) s = Shrink<bias=-2.0, lambd=-0.5>(i) y = Cast<to=1>(s)", {}),
+    (
+        14,
+        "2,3,4",
+        "a, y = GRU<hidden_size=2>(x, w, r, , n, h)",
+        {"w": (1, 6, 4), "r": (1, 6, 2), "n": np.int32([2, 0, 1]), "h": (1, 3, 2)},
+    ),
     *[
         (13, "1,2,5,7", "y = " + RESIZE.format(mode, mapping), SCALES)
         for mode in ("nearest", "linear", "cubic")
@@ -180,3 +190,19 @@ def test_what_onnx_runtime_quantises(run, onnx_file, rng, tmp_path, form):
     )
     (wanted,) = onnxruntime.InferenceSession(tmp_path / "int8.onnx").run(None, inputs)
     np.testing.assert_allclose(run(tmp_path / "int8.onnx", inputs)["y"], wanted, atol=1.01 / 255)  # one level
+
+
+def test_interpolated_integers_are_rounded_and_saturate(run, onnx_file):
+    x, scales = np.uint8([[0, 0, 255, 255, 7]]), np.float32([1, 3])
+    body = 'f = Cast<to=1>(x) wide = Resize<mode="cubic">(f, , s) y = Resize<mode="cubic">(x, , s)'
+    got = run(onnx_file(f"g (uint8[1, 5] x) => (wide, y) {{ {body} }}", s=scales), {"x": x})
+    assert got["y"].dtype == np.uint8 and got["wide"].min() < -1
+    np.testing.assert_array_equal(got["y"], got["wide"].round().clip(0, 255))
+
+
+def test_a_state_keeps_its_type(run, onnx_file):
+    body = """a, k, v = Attention(x, x, x, , x, x) b, m, s = BatchNormalization<training_mode=1>(x, c, c, c, c)
+        n, stat = LayerNormalization(x, c)"""
+    model = f"g (float16[1, 2, 2, 2] x) => (k, m, stat) {{ {body} }}"
+    got = run(onnx_file(model, c=np.ones(2, np.float16)), {"x": np.ones((1, 2, 2, 2))})
+    assert [got[name].dtype for name in ["k", "m", "stat"]] == [np.float16, np.float16, np.float32]

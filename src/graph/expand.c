@@ -135,12 +135,20 @@ static Dtype widen_inputs(Graph *g, const Call *call) {
     return is_float(first) ? first : SNUG_F32;
 }
 
-static Value round_result(Graph *g, const Call *call, int index, Dtype usual) {
+/* The type of a mixed op's further results: f32 for statistics. ONNX's others carry on a state, which is a last input.
+ */
+static Dtype state_dtype(const Call *call) {
+    for (int i = call->op->n_inputs; is_onnx(call) && !find_spec(call->row, "stash_type") && i--;)
+        if (call->in[i] && is_float(call->in[i]->dtype)) return call->in[i]->dtype;
+    return SNUG_F32;
+}
+
+static Value round_result(Graph *g, const Call *call, int index, Dtype usual, Dtype state) {
     Value x = call->out[index];
     if (!x || !is_float(x->dtype)) return x;
     if (!is_mixed(call)) return cast(g, x, usual);
     Dtype declared = call->op->outputs[index]->tensor.dtype;
-    return cast(g, x, is_float(declared) ? declared : index ? SNUG_F32 : usual);
+    return cast(g, x, is_float(declared) ? declared : index ? state : usual);
 }
 
 static void expand_op(Expansion *e, const ModelOp *op) {
@@ -151,10 +159,10 @@ static void expand_op(Expansion *e, const ModelOp *op) {
     for (int i = 0; i < op->n_inputs; i++) call.in[i] = op->inputs[i] ? value_of(e, op->inputs[i]) : NULL;
 
     bool as_given = call.row->traits & ANY_TYPE;
-    Dtype usual = as_given ? SNUG_UNDEFINED : widen_inputs(g, &call);
+    Dtype state = state_dtype(&call), usual = as_given ? SNUG_UNDEFINED : widen_inputs(g, &call);
     call.out[0] = call.row->expand(g, &call);
     for (int i = 0; i < op->n_outputs; i++)
-        if (op->outputs[i]) define(e, op->outputs[i], as_given ? call.out[i] : round_result(g, &call, i, usual));
+        if (op->outputs[i]) define(e, op->outputs[i], as_given ? call.out[i] : round_result(g, &call, i, usual, state));
 }
 
 /* An op that has to be expanded before `op` can be, or NULL. */

@@ -99,8 +99,11 @@ static Value scaled_softplus(Graph *g, const Call *call) {
 }
 
 static Value shrink(Graph *g, const Call *call) {
-    Value x = call->in[0], moved = sub(g, x, times(g, sign(g, x), attr_float(call, "bias")));
-    return keep_if(g, above(g, unary(g, OP_ABS, x), attr_float(call, "lambd")), moved, 0);
+    Dtype dtype = call->in[0]->dtype;
+    Value x = cast(g, call->in[0], is_float(dtype) ? dtype : SNUG_F64);
+    double bias = attr_float(call, "bias"), limit = attr_float(call, "lambd");
+    Value upper = keep_if(g, above(g, x, limit), plus(g, x, -bias), 0);
+    return cast(g, where(g, below(g, x, -limit), plus(g, x, bias), upper), dtype);
 }
 
 /* ---- Gradients. With use_dst, the first input is the forward op's result. ---- */
@@ -220,7 +223,7 @@ const Op activation_ops[] = {
     {"Mish", "Mish", mish, "x"},
     {"SoftPlus", "Softplus", scaled_softplus, "x", ATTRS({"beta", FLOAT, 1})},
     {NULL, "Softsign", softsign, "x"},
-    {NULL, "Shrink", shrink, "x", ATTRS({"bias", FLOAT, 0}, {"lambd", FLOAT, 0.5})},
+    {NULL, "Shrink", shrink, "x", ATTRS({"bias", FLOAT, 0}, {"lambd", FLOAT, 0.5}), .traits = INTEGERS},
     {"AbsBackward", NULL, abs_backward, "x dy", "dx"},
     {"ClampBackward", NULL, clamp_backward, "x dy", "dx", ATTRS(BOUNDS, USE_DST)},
     {"EluBackward", NULL, elu_backward, "x dy", "dx", ATTRS(ALPHA, USE_DST)},

@@ -120,6 +120,11 @@ static Value run_layer(Graph *g, Layer *layer, Value x, bool backwards) {
         layer->hidden = where(g, is_running, layer->hidden, before.hidden);
         layer->cell = where(g, is_running, layer->cell, before.cell);
     }
+    if (lengths) { /* an empty sequence ends in zeros, as in ONNX Runtime */
+        Value has_run = above(g, along(g, lengths, layer->hidden, 0), 0);
+        layer->hidden = keep_if(g, has_run, layer->hidden, 0);
+        layer->cell = keep_if(g, has_run, layer->cell, 0);
+    }
     return concat(g, outputs, (int)steps, 0);
 }
 

@@ -4,7 +4,7 @@
 /* In the order of the attributes' choices. A filter's number is also its radius. */
 typedef enum { NEAREST, LINEAR, CUBIC } Filter;
 typedef enum { HALF_PIXEL, ALIGN_CORNERS, ASYMMETRIC, PYTORCH, SYMMETRIC, HALF_PIXEL_NN, CROP } Mapping;
-typedef enum { HALF_DOWN, HALF_UP, ROUND_DOWN, ROUND_UP } Rounding;
+typedef enum { HALF_DOWN, HALF_UP, ROUND_DOWN, ROUND_UP, UP_IF_SHRINKING } Rounding;
 
 typedef struct {
     int64_t in, out;
@@ -27,11 +27,17 @@ typedef struct {
     double *weights;
 } Table;
 
+/* A scale such as 0.6 is not exact in f32, but dividing by it in f32 lands on the pixel that was meant. */
+static double unscaled(const Resize *r, const Axis *a, double x) {
+    x = x * (double)a->in / a->span;
+    return r->filter == NEAREST && a->span != (double)a->out ? (float)x : x;
+}
+
 static double source_of(const Resize *r, const Axis *a, int64_t output) {
-    double o = (double)output, in = (double)a->in, last = (double)a->out - 1, centre = (o + 0.5) * in / a->span - 0.5;
+    double o = (double)output, in = (double)a->in, last = (double)a->out - 1, centre = unscaled(r, a, o + 0.5) - 0.5;
     switch (r->mapping) {
     case ALIGN_CORNERS: return a->out == 1 ? 0 : o * (in - 1) / last;
-    case ASYMMETRIC: return o * in / a->span;
+    case ASYMMETRIC: return unscaled(r, a, o);
     case PYTORCH: return a->out > 1 ? centre : 0;
     case SYMMETRIC: return centre + in / 2 * (1 - (double)a->out / a->span);
     case HALF_PIXEL_NN: return centre + 0.5;
@@ -46,12 +52,13 @@ static double filter_weight(const Resize *r, double distance) {
     return d <= 1 ? ((a + 2) * d - (a + 3)) * d * d + 1 : d < 2 ? a * (((d - 5) * d + 8) * d - 4) : 0;
 }
 
-static double nearest(Rounding rounding, double x) {
+static double nearest(Rounding rounding, const Axis *a, double x) {
     switch (rounding) {
     case HALF_DOWN: return ceil(x - 0.5);
     case HALF_UP: return floor(x + 0.5);
     case ROUND_DOWN: return floor(x);
-    default: return ceil(x);
+    case ROUND_UP: return ceil(x);
+    default: return a->span < (double)a->in ? ceil(x) : floor(x);
     }
 }
 
@@ -68,7 +75,8 @@ static Table make_table(Pool *pool, const Resize *r, const Axis *a) {
     for (int64_t o = 0; o < a->out; o++) {
         double x = fmin(fmax(source_of(r, a, o), -2), (double)a->in + 1), total = 0;
         for (int64_t k = 0; k < taps; k++) {
-            int64_t source = r->filter == NEAREST ? (int64_t)nearest(r->rounding, x) : (int64_t)floor(x) - half + 1 + k;
+            int64_t source =
+                r->filter == NEAREST ? (int64_t)nearest(r->rounding, a, x) : (int64_t)floor(x) - half + 1 + k;
             double weight = r->filter == NEAREST ? 1 : filter_weight(r, ((double)source - x) * squeeze);
             if (r->filter != NEAREST && r->exclude_outside && (source < 0 || source >= a->in)) weight = 0;
             t.sources[k * a->out + o] = clamp64(source, 0, a->in - 1);
@@ -243,16 +251,18 @@ static Value onnx_resize(Graph *g, const Call *call) {
     Resize r = unchanged(x);
     r.filter = attr_choice(call, "mode");
     r.mapping = is_old ? ASYMMETRIC : attr_choice(call, "coordinate_transformation_mode");
-    r.rounding = is_old ? ROUND_DOWN : attr_choice(call, "nearest_mode");
+    r.rounding = is_old ? UP_IF_SHRINKING : attr_choice(call, "nearest_mode");
     r.antialias = attr_int(call, "antialias");
     r.exclude_outside = attr_int(call, "exclude_outside");
     r.cubic = attr_float(call, "cubic_coeff_a");
-    if (r.filter != NEAREST && !is_float(x->dtype))
-        fail(g->pool, SNUG_UNSUPPORTED, "%s cannot be interpolated", type_of(x));
 
     Shape axes = listed_axes(g->pool, attr_ints(call, "axes"), rank_of(x));
     set_sizes(g, call, &r, &axes, static_ints(g, call, 3, NULL), static_floats(g, call, is_old ? 1 : 2, "scales"));
     if (r.mapping == CROP) set_regions(g, call, &r, &axes);
+    if (r.filter != NEAREST && !is_float(x->dtype)) {
+        Value y = resize(g, call, &r, cast(g, x, dtypes[x->dtype].bits < 32 ? SNUG_F32 : SNUG_F64));
+        return cast(g, unary(g, OP_ROUND, y), x->dtype);
+    }
     if (rank_of(x) < 4 || r.filter != NEAREST) return resize(g, call, &r, x);
 
     /* Repeating elements splits and joins axes, which a later change of layout could not pass. */
