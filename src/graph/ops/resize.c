@@ -30,7 +30,7 @@ typedef struct {
 /* A scale such as 0.6 is not exact in f32, but dividing by it in f32 lands on the pixel that was meant. */
 static double unscaled(const Resize *r, const Axis *a, double x) {
     x = x * (double)a->in / a->span;
-    return r->filter == NEAREST && a->span != (double)a->out ? (float)x : x;
+    return r->filter == NEAREST && r->mapping != SYMMETRIC && a->span != (double)a->out ? (float)x : x;
 }
 
 static double source_of(const Resize *r, const Axis *a, int64_t output) {
