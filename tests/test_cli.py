@@ -117,3 +117,16 @@ def test_bench_reports_its_figures_and_a_profile(snug):
 )
 def test_seeded_indices_are_in_range(snug, onnx_file, ports, call):
     snug("run", onnx_file(f"g ({ports}) => (y) {{ y = {call} }}"), "--verify")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"), ('// mine\n{"graph": []}', "line 1, column")],
+)
+def test_a_text_that_is_no_graph_is_not_blamed_on_onnx(snug, tmp_path, text, message):
+    (tmp_path / "model").write_text(text)
+    assert message in snug("run", "model", status=1).stderr
+
+
+def test_help_on_a_command(snug):
+    assert snug("help", "bench").stdout == snug("bench", "--help").stdout

@@ -46,6 +46,7 @@ def test_a_solution_is_the_input_with_offsets(pack):
     [
         "\ufeff" + CHAIN.replace("\n", "\r\n"),
         CHAIN.replace(",", ";"),
+        "sep=;\r\n" + CHAIN.replace(",", ";"),
         CHAIN.replace(",", "\t"),
         CHAIN.replace(",", " , ").upper(),
         "\n" + CHAIN.replace("\n", ",\n,,,,\n\n"),

@@ -33,6 +33,8 @@ static void load(Model *model, const char *path) {
     APPEND(pool, model->files, model->n_files, file);
     set_place(pool, model->path);
     if (!file.size) fail(pool, SNUG_INVALID, "the file is empty");
+    if (memmem(file.data, min64((int64_t)file.size, 32), "://git-lfs", strlen("://git-lfs")))
+        fail(pool, SNUG_INVALID, "the file is a Git LFS pointer; fetch the model with `git lfs pull`");
     (looks_saved(file) ? read_saved : looks_like_json(file) ? read_json_graph : read_onnx)(model, file);
 }
 

@@ -58,6 +58,7 @@ Table read_csv(Pool *pool, MappedFile file) {
     Reader r = {pool, NEW(pool, char, file.size + 1), 1, ",;\t"};
     if (file.size) memcpy(r.at, file.data, file.size);
     if (!strncmp(r.at, "\xEF\xBB\xBF", 3)) r.at += 3;
+    if (!strncmp(r.at, "sep=", 4)) r.at += strcspn(r.at, "\r\n"); /* a hint for Excel */
     Table table = {pool};
     while (*r.at) {
         const char *cells[MAX_COLUMNS];

@@ -17,10 +17,11 @@ static MappedFile without_mark(MappedFile file) {
 }
 
 bool looks_like_json(MappedFile file) {
+    static const char starts[] = "{[/#`"; /* a comment or a fence gets the parser's message */
     file = without_mark(file);
     size_t at = 0;
     while (at < file.size && file.data[at] && strchr(" \t\r\n", file.data[at])) at++;
-    return is_utf16(file) || (at < file.size && (file.data[at] == '{' || file.data[at] == '['));
+    return is_utf16(file) || (at < file.size && file.data[at] && strchr(starts, file.data[at]));
 }
 
 static void release_json(void *json) { json_decref(json); }
