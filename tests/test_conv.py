@@ -135,6 +135,43 @@ def test_a_line_from_a_log(snug):
         assert axes_of(results[0]) == [[17, 9, 1, 2, 1, 0], [9, 9, 7, 1, 1, 3]]
 
 
+LOG = """Epoch 1, # of steps: 2
+MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver convfp16 -n 2 -c 8 -H 7 -W 9 -k 4 -y 1 -F 2 -t 1\r
+MIOpen(HIP): Command [LogCmdBNorm] ./bin/MIOpenDriver bnorm -n 2 -c 8 -H 7 -W 9 -m 1 --forw 1
+onednn_verbose,v1,primitive,exec,cpu,reorder,jit:uni,undef,src:f32::blocked:abcd::f0 dst:f32::blocked:acdb::f0,,,2x8,0.1
+onednn_verbose,v1,primitive,exec,cpu,convolution,jit:avx2,backward_weights,src:f32:a:blocked:aBcd8b::f0 \
+wei:f32:a:blocked:abcd::f0 bia:f32:a:blocked:a::f0 dst:f32:a:blocked:aBcd8b::f0,attr-scratchpad:user,\
+alg:convolution_direct,g2mb3_ic8oc16_ih20oh10kh3sh2dh0ph1_iw9ow5kw3sw1dw1pw0,0.08
+dnnl_verbose,exec,cpu,convolution,gemm:jit,forward_inference,src_bf16::blocked:abc:f0 wei_bf16::blocked:abc:f0 \
+bia_undef::undef::f0 dst_f32::blocked:abc:f0,,alg:convolution_direct,mb1_ic2oc3_iw9ow7kw3sw1dw0pw0,0.02
+"""
+
+
+def test_a_whole_log_gives_each_convolution_once(snug):
+    results = solve(snug, "/dev/stdin", stdin=LOG * 2)
+    assert [(r["direction"], r["dtype"], r["layout"], r["batch"], r["groups"]) for r in results] == [
+        ("backward-data", "f16", "channels first", 2, 1),
+        ("backward-weights", "f32", "channels last", 3, 2),
+        ("forward", "bf16", "channels first", 1, 1),
+    ]
+    assert axes_of(results[1]) == [[20, 10, 3, 2, 1, 1], [9, 5, 3, 1, 2, 0]]
+    assert solve(snug, LOG.splitlines()[1])[0]["descriptor"] == results[0]["descriptor"]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("-y 1", "-y 0", "log:2: --fil_h takes"),
+        ("convfp16", "convfp8", "log:2: driver 'convfp8'"),
+        ("iw9ow7kw3", "iw9ow7kw0", "log:6: iw, kw and sw must be positive"),
+        (",alg:convolution_direct,mb1", "", "log:6: the line has no descriptor"),
+    ],
+)
+def test_a_fault_in_a_log_has_its_line(snug, tmp_path, right, wrong, message):
+    (tmp_path / "log").write_text(LOG.replace(right, wrong))
+    assert message in snug("conv", "log", status=1).stderr
+
+
 @pytest.mark.parametrize(
     ("flags", "axes"),
     [

@@ -13,12 +13,13 @@ enum { EXIT_USAGE = 2, FIRST_LONG_CODE = 256, LONGEST_NAME = 32 };
 
 void usage_error(const Args *args, const char *format, ...) {
     const char *space = args->command ? " " : "", *name = args->command ? args->command->name : "";
+    snug_error error;
     va_list values;
     va_start(values, format);
-    fprintf(stderr, "snug%s%s: ", space, name);
-    vfprintf(stderr, format, values);
-    fprintf(stderr, "\nTry 'snug%s%s --help'.\n", space, name);
+    vsnprintf(error.message, sizeof error.message, format, values);
     va_end(values);
+    if (args->is_from_file) fail(args->pool, SNUG_INVALID, "%s", error.message);
+    fprintf(stderr, "snug%s%s: %s\nTry 'snug%s%s --help'.\n", space, name, error.message, space, name);
     pool_free(args->pool);
     exit(EXIT_USAGE);
 }
@@ -74,8 +75,10 @@ static const Flag *flag_of_code(FlagList list, int code) {
     return NULL;
 }
 
-Args parse_args(Pool *pool, const Command *command, int argc, char **argv) {
-    Args args = {pool, command, argv[0]};
+Args parse_args(const Args *start, int argc, char **argv) {
+    Pool *pool = start->pool;
+    const Command *command = start->command;
+    Args args = {pool, command, argv[0], .is_from_file = start->is_from_file};
     FlagList list = list_flags(pool, command);
     struct option *options = NEW(pool, struct option, list.count + 1);
     const char *letters = ":";

@@ -32,6 +32,7 @@ struct Args {
     char **operands;
     GivenFlag *given;
     int n_operands, n_given;
+    bool is_from_file; /* then wrong usage is a failure like any other */
 };
 
 typedef struct {
@@ -41,8 +42,8 @@ typedef struct {
 
 FlagList list_flags(Pool *pool, const Command *command); /* --help included */
 
-/* argv[0] is the command's name. With --help, the operands are not read. */
-Args parse_args(Pool *pool, const Command *command, int argc, char **argv);
+/* Completes `start`, which has a pool and a command. argv[0] is its name. With --help, the operands are not read. */
+Args parse_args(const Args *start, int argc, char **argv);
 
 _Noreturn void usage_error(const Args *args, const char *format, ...) PRINTF(2);
 

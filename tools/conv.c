@@ -244,7 +244,7 @@ static int run_case(const Args *args, const ConvProblem *problem, int number, in
 /* A line from a log may keep its first words: ./bin/MIOpenDriver convfp16 ... */
 static ConvProblems read_problems(Args args) {
     const char *driver = args.typed;
-    for (; args.n_operands && (is_conv_driver(*args.operands) || strstr(*args.operands, "MIOpenDriver"));
+    for (; args.n_operands && (is_conv_driver(*args.operands) || !strcmp(basename(*args.operands), "MIOpenDriver"));
          args.n_operands--, args.operands++)
         if (is_conv_driver(*args.operands)) driver = *args.operands;
     ConvProblem problem = read_miopen_problem(&args, driver);
@@ -278,7 +278,7 @@ static const Flag flags[] = {
 
 const Command conv_command = {
     .name = "conv",
-    .operands = "[DESCRIPTOR|FILE]...",
+    .operands = "[DESCRIPTOR|BATCH_FILE|LOG]...",
     .summary = "Verifies and times every solver on a convolution. Also convfp16, convbfp16 and convint8.",
     .example = "snug conv -F 2 -n 128 -c 256 -H 17 -W 17 -k 128 -y 1 -x 7 -p 0 -q 3",
     .max_operands = INT32_MAX,

@@ -253,8 +253,18 @@ static void read_file(Reader *r, const char *name) {
     char *text = NEW(r->pool, char, (int64_t)file.size + 1);
     if (file.size) memcpy(text, file.data, file.size);
     if (strlen(text) != file.size) fail(r->pool, SNUG_INVALID, "%s is not UTF-8 text", path);
-    read_words(r, path, strncmp(text, "\xef\xbb\xbf", 3) ? text : text + 3);
+    if (is_conv_log(text))
+        read_conv_log(r->args, path, text, &r->found);
+    else
+        read_words(r, path, strncmp(text, "\xef\xbb\xbf", 3) ? text : text + 3);
     r->depth--;
+}
+
+/* One that comes from a log keeps its line as its place. */
+static void read_operand(Reader *r, char *word) {
+    r->place = pool_printf(r->pool, "'%.80s'", word);
+    if (!r->args->is_from_file) set_place(r->pool, r->place);
+    read_word(r, word);
 }
 
 ConvProblems read_benchdnn_problems(const Args *args, const ConvProblem *defaults) {
@@ -263,12 +273,16 @@ ConvProblems read_benchdnn_problems(const Args *args, const ConvProblem *default
     for (int i = 0; i < args->n_given; i++)
         if (args->given[i].flag == benchdnn_flags) read_file(&r, args->given[i].value);
     for (int i = 0; i < args->n_operands; i++) {
-        bool is_file = !access(args->operands[i], F_OK);
-        set_place(r.pool, r.place = is_file ? NULL : pool_printf(r.pool, "'%.80s'", args->operands[i]));
-        if (is_file) read_file(&r, args->operands[i]);
-        if (!is_file) read_word(&r, args->operands[i]);
+        char *operand = args->operands[i];
+        if (!args->is_from_file) set_place(r.pool, NULL);
+        if (!args->is_from_file && !access(operand, F_OK))
+            read_file(&r, operand);
+        else if (is_conv_log(operand))
+            read_conv_log(args, "the argument", operand, &r.found);
+        else
+            read_operand(&r, operand);
     }
     set_place(r.pool, NULL);
-    if (!r.found.count) fail(r.pool, SNUG_INVALID, "the batch files describe no problem");
+    if (!r.found.count) fail(r.pool, SNUG_INVALID, "the files describe no problem");
     return r.found;
 }

@@ -47,6 +47,12 @@ ConvProblems with_benchdnn_options(const Args *args, const ConvProblem *problem)
 /* The problems of the operands and of --batch, which take from `defaults` what they leave open. */
 ConvProblems read_benchdnn_problems(const Args *args, const ConvProblem *defaults);
 
+/* Whether some line of the text comes from MIOpen's or oneDNN's logging. */
+bool is_conv_log(const char *text);
+
+/* Appends each distinct convolution of such a log, whose other lines are skipped. It overwrites the text. */
+void read_conv_log(const Args *args, const char *path, char *text, ConvProblems *found);
+
 /* The primitives of a ConvProblem's `direction`. Inputs have their axes in the order batch, space, channels. */
 Graph *conv_graph(Pool *pool, const void *problem);
 

@@ -25,14 +25,16 @@ static const Command *find_command(Pool *pool, const char *name) {
 
 static void dispatch(Pool *pool, int argc, char **argv) {
     if (argc < 2) usage_error(&(Args){pool}, "a command is missing");
-    if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
+    if (argc > 2 && !strcmp(argv[1], "help")) {
+        print_help(&(Args){pool, find_command(pool, argv[2])});
+    } else if (!strcmp(argv[1], "--help") || !strcmp(argv[1], "-h") || !strcmp(argv[1], "help")) {
         print_overview(commands, COUNT(commands));
     } else if (!strcmp(argv[1], "--manual")) {
         print_manual(pool, commands, COUNT(commands));
     } else if (!strcmp(argv[1], "--version")) {
         puts("snug " SNUG_VERSION);
     } else {
-        Args args = parse_args(pool, find_command(pool, argv[1]), argc - 1, argv + 1);
+        Args args = parse_args(&(Args){pool, find_command(pool, argv[1])}, argc - 1, argv + 1);
         (flag(&args, "help") ? print_help : args.command->run)(&args);
     }
     clear_progress();

@@ -5,6 +5,7 @@ snug_tool = executable('snug', files(
   'conv.c',
   'conv_benchdnn.c',
   'conv_graph.c',
+  'conv_log.c',
   'conv_miopen.c',
   'compile.c',
   'help.c',

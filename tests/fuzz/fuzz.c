@@ -89,7 +89,7 @@ static void read_timings(Pool *pool) {
 static void read_problems(Pool *pool) {
     MappedFile file = map_file(pool, INPUT);
     if (memmem(file.data, file.size, "batch", 5)) return; /* which would read other files */
-    const Command command = {"conv", .flags = {benchdnn_flags, miopen_flags}};
+    const Command command = {"conv", .max_operands = 1, .flags = {benchdnn_flags, miopen_flags}};
     Args args = {pool, &command, .operands = (char *[]){INPUT}, .n_operands = 1};
     ConvProblem defaults = read_miopen_problem(&args, "conv");
     ConvProblems list = read_benchdnn_problems(&args, &defaults);

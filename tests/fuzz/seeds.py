@@ -44,6 +44,13 @@ def main(folder):
     path("tuning", "one").write_text('{"version": 1, "problems": {"problem": {"candidate": 0.001}}}')
     path("problems", "plain").write_text('--dir=FWD_B,BWD_D --mb=1 g2mb2ic8ih9oc4oh5kh3sh2ph1n"a" # text\n')
     path("problems", "deep").write_text("--dt=bf16 --dir=BWD_WB --stag=axb mb1ic3id4ih5iw6oc2kd1kh2kw3dw1\n")
+    path("problems", "miopen").write_text(
+        "MIOpen: ./bin/MIOpenDriver convfp16 -n 1 -c 2 -H 5 -W 4 -k 2 -m trans -F 1\n"
+    )
+    operands = "src:f32:a:blocked:abc::f0 wei:f32:a:blocked:abc::f0 bia:undef::undef::: dst_f32::blocked:acb:f0"
+    path("problems", "onednn").write_text(
+        f"dnnl_verbose,exec,cpu,convolution,,backward_data,{operands},,,mb1_ic2oc2_iw5kw3"
+    )
 
 
 if __name__ == "__main__":
