@@ -93,63 +93,63 @@ INLINE void store_points(const vf32 *line, int count, float **to, int64_t stride
     }
 }
 
+/* What is taken to the points. In a weight gradient, a tile of dy is the filter. */
+typedef enum { IMAGE, FILTER } Operand;
+
+INLINE int extent_of(Operand operand, WinogradAxis axis) {
+    return operand == IMAGE ? axis.points : axis.points - axis.outputs + 1;
+}
+
+INLINE void transform_line(Operand operand, WinogradAxis axis, const vf32 *x, vf32 *v) {
+    operand == IMAGE ? transform_input_line(axis, x, v) : transform_weight_line(axis, x, v);
+}
+
 /* `x` is where the tile's corner would be. Bit j of columns[i] says that pixel j of row i exists, unless all do. */
-INLINE void transform_input_vector(WinogradAxis down, WinogradAxis across, const float *x, const Patch *patch,
-                                   const uint32_t *columns, int count, float *to, int64_t point_stride) {
+INLINE void transform_vector(Operand operand, WinogradAxis down, WinogradAxis across, const float *x,
+                             const Patch *patch, const uint32_t *columns, int count, float *to, int64_t point_stride) {
     vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], v[MAX_POINTS];
     int64_t pixel_stride = patch->pixel_stride, row_stride = patch->row_stride;
-    UNROLL for (int i = 0; i < down.points; i++) {
+    int height = extent_of(operand, down), width = extent_of(operand, across);
+    UNROLL for (int i = 0; i < height; i++) {
         const float *pixel = x;
         uint32_t exists = columns ? columns[i] : 0;
         if (columns) ADVANCE(exists, 0);
-        UNROLL for (int j = 0; j < across.points; j++) {
+        UNROLL for (int j = 0; j < width; j++) {
             line[j] = !columns || __builtin_expect(exists >> j & 1, 1) ? load_some(pixel, count) : splat(0);
             ADVANCE(pixel, pixel_stride);
         }
         ADVANCE(x, row_stride);
-        transform_input_line(across, line, v);
+        transform_line(operand, across, line, v);
         UNROLL for (int j = 0; j < across.points; j++) half[j][i] = v[j];
     }
     UNROLL for (int j = 0; j < across.points; j++) {
-        transform_input_line(down, half[j], v);
+        transform_line(operand, down, half[j], v);
         store_points(v, down.points, &to, point_stride);
     }
 }
 
-INLINE void transform_input(WinogradAxis down, WinogradAxis across, const Patch *x, int64_t channels, float *to,
-                            int64_t point_stride) {
+INLINE void transform_patch(Operand operand, WinogradAxis down, WinogradAxis across, const Patch *x, int64_t channels,
+                            float *to, int64_t point_stride) {
+    int height = extent_of(operand, down);
     int64_t at = 0;
-    if (!x->lo[0] && !x->lo[1] && x->hi[0] == down.points && x->hi[1] == across.points)
+    if (!x->lo[0] && !x->lo[1] && x->hi[0] == height && x->hi[1] == extent_of(operand, across))
         for (; at + LANES <= channels; at += LANES)
-            transform_input_vector(down, across, x->first + at, x, NULL, LANES, to + at, point_stride);
+            transform_vector(operand, down, across, x->first + at, x, NULL, LANES, to + at, point_stride);
     if (at == channels) return;
     uint32_t columns[MAX_POINTS];
-    UNROLL for (int i = 0; i < down.points; i++) columns[i] =
+    UNROLL for (int i = 0; i < height; i++) columns[i] =
         i >= x->lo[0] && i < x->hi[0] ? (1U << x->hi[1]) - (1U << x->lo[1]) : 0;
     const float *corner = x->first + at - x->lo[0] * x->row_stride - x->lo[1] * x->pixel_stride;
     EACH_VECTOR(i, count, channels - at,
-                transform_input_vector(down, across, corner + i, x, columns, count, to + at + i, point_stride));
+                transform_vector(operand, down, across, corner + i, x, columns, count, to + at + i, point_stride));
 }
 
 INLINE void transform_weights(WinogradAxis down, WinogradAxis across, const float *w, int64_t depth, int64_t width,
                               int64_t columns, float *to, int64_t point_stride) {
-    int height = down.points - down.outputs + 1, taps = across.points - across.outputs + 1;
-    for (int64_t k = 0; k < depth; k++, w += height * taps * width, to += width) {
-        for (int64_t at = 0; at < columns; at += LANES) {
-            vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], u[MAX_POINTS];
-            const float *tap = w + at;
-            float *point = to + at;
-            UNROLL for (int i = 0; i < height; i++) {
-                load_points(line, taps, &tap, width);
-                transform_weight_line(across, line, u);
-                UNROLL for (int j = 0; j < across.points; j++) half[j][i] = u[j];
-            }
-            UNROLL for (int j = 0; j < across.points; j++) {
-                transform_weight_line(down, half[j], u);
-                store_points(u, down.points, &point, point_stride);
-            }
-        }
-    }
+    Patch taps = {.row_stride = extent_of(FILTER, across) * width, .pixel_stride = width};
+    for (int64_t k = 0; k < depth; k++, w += extent_of(FILTER, down) * taps.row_stride, to += width)
+        for (int64_t at = 0; at < columns; at += LANES)
+            transform_vector(FILTER, down, across, w + at, &taps, NULL, LANES, to + at, point_stride);
 }
 
 INLINE bool transform_output_vector(WinogradAxis down, WinogradAxis across, const float *from, int64_t point_stride,
@@ -189,7 +189,7 @@ INLINE uint32_t transform_output(WinogradAxis down, WinogradAxis across, const f
 
 #define DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                           \
     static void input_##p##o##q##r(const Patch *x, int64_t channels, float *to, int64_t point_stride) {               \
-        transform_input((WinogradAxis){p, o}, (WinogradAxis){q, r}, x, channels, to, point_stride);                   \
+        transform_patch(IMAGE, (WinogradAxis){p, o}, (WinogradAxis){q, r}, x, channels, to, point_stride);            \
     }                                                                                                                 \
     static uint32_t output_##p##o##q##r(const float *from, int64_t point_stride, int64_t channels, const Patch *y,    \
                                         const Finish *finish) {                                                       \
@@ -208,7 +208,7 @@ const WinogradForm KERNEL(winograd_forms)[] = {EACH_FORM(LIST_FORM){{{0}}}};
 
 /* The points of one column. Of each transform across, the compiler keeps only the part that gives that column. */
 INLINE void multiply_column(const Gemm *g, WinogradAxis axis, int column, int64_t a_point, int64_t c_point) {
-    int taps = axis.points - axis.outputs + 1;
+    int taps = extent_of(FILTER, axis);
     vf32 sums[MAX_POINTS][FUSED_TILES], line[MAX_POINTS], half[MAX_POINTS], u[MAX_POINTS];
     const float *a[MAX_POINTS], *w = g->b;
     UNROLL for (int i = 0; i < axis.points; i++) {
@@ -244,43 +244,12 @@ void KERNEL(winograd_fused)(const Gemm *gemm, int64_t a_point, int64_t c_point) 
 
 /* ---- Weight gradients ---- */
 
-INLINE void transform_gradient_vector(WinogradAxis down, WinogradAxis across, const float *dy, const Patch *patch,
-                                      bool whole, int count, float *to, int64_t point_stride) {
-    vf32 half[MAX_POINTS][MAX_POINTS], line[MAX_POINTS], u[MAX_POINTS];
-    int64_t pixel_stride = patch->pixel_stride, row_stride = patch->row_stride;
-    UNROLL for (int i = 0; i < down.points - down.outputs + 1; i++) {
-        const float *pixel = dy;
-        UNROLL for (int j = 0; j < across.points - across.outputs + 1; j++) {
-            line[j] = whole || (i < patch->hi[0] && j < patch->hi[1]) ? load_some(pixel, count) : splat(0);
-            ADVANCE(pixel, pixel_stride);
-        }
-        ADVANCE(dy, row_stride);
-        transform_weight_line(across, line, u);
-        UNROLL for (int j = 0; j < across.points; j++) half[j][i] = u[j];
-    }
-    UNROLL for (int j = 0; j < across.points; j++) {
-        transform_weight_line(down, half[j], u);
-        store_points(u, down.points, &to, point_stride);
-    }
-}
-
-INLINE void transform_gradient(WinogradAxis down, WinogradAxis across, const Patch *dy, int64_t channels, float *to,
-                               int64_t point_stride) {
-    int64_t at = 0;
-    if (dy->hi[0] + down.outputs > down.points && dy->hi[1] + across.outputs > across.points)
-        for (; at + LANES <= channels; at += LANES)
-            transform_gradient_vector(down, across, dy->first + at, dy, true, LANES, to + at, point_stride);
-    EACH_VECTOR(
-        i, count, channels - at,
-        transform_gradient_vector(down, across, dy->first + at + i, dy, false, count, to + at + i, point_stride));
-}
-
 #define EACH_GRADIENT_FORM(X) X(6, 3, 6, 3) X(1, 1, 6, 3) X(1, 1, 10, 7) X(10, 7, 1, 1)
 
-#define DEFINE_GRADIENT_FORM(p, o, q, r)                                                                    \
-    DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                     \
-    static void gradient_##p##o##q##r(const Patch *dy, int64_t channels, float *to, int64_t point_stride) { \
-        transform_gradient((WinogradAxis){p, o}, (WinogradAxis){q, r}, dy, channels, to, point_stride);     \
+#define DEFINE_GRADIENT_FORM(p, o, q, r)                                                                     \
+    DEFINE_INPUT_AND_OUTPUT(p, o, q, r)                                                                      \
+    static void gradient_##p##o##q##r(const Patch *dy, int64_t channels, float *to, int64_t point_stride) {  \
+        transform_patch(FILTER, (WinogradAxis){p, o}, (WinogradAxis){q, r}, dy, channels, to, point_stride); \
     }
 #define LIST_GRADIENT_FORM(p, o, q, r) \
     {{{p, o}, {q, r}}, input_##p##o##q##r, gradient_##p##o##q##r, output_##p##o##q##r},
