@@ -249,14 +249,12 @@ static void read_file(Reader *r, const char *name) {
     const char *path = find_file(r, name), *slash = strrchr(path, '/');
     APPEND(r->pool, r->directories, r->n_directories,
            pool_printf(r->pool, "%.*s", slash ? (int)(slash - path) + 1 : 0, path));
-    MappedFile file = map_file(r->pool, path);
-    char *text = NEW(r->pool, char, (int64_t)file.size + 1);
-    if (file.size) memcpy(text, file.data, file.size);
-    if (strlen(text) != file.size) fail(r->pool, SNUG_INVALID, "%s is not UTF-8 text", path);
+    char *text = text_of(r->pool, map_file(r->pool, path));
+    if (!text) fail(r->pool, SNUG_INVALID, "%s is not UTF-8 text", path);
     if (is_conv_log(text))
         read_conv_log(r->args, path, text, &r->found);
     else
-        read_words(r, path, strncmp(text, "\xef\xbb\xbf", 3) ? text : text + 3);
+        read_words(r, path, text);
     r->depth--;
 }
 

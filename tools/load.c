@@ -4,14 +4,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "api/program.h"
 #include "formats/ports.h"
 #include "graph/model.h"
 #include "progress.h"
-
-void check(Pool *pool, snug_status status, const snug_error *error) {
-    if (status) fail(pool, status, "%s", error->message);
-}
 
 void warn_once(void *context, const char *warning) {
     (void)context;
@@ -82,8 +77,6 @@ static void apply_input(Pool *pool, snug_graph *graph, const GivenInput *given) 
     check(pool, snug_graph_add_tensor(graph, &tensor, array_for_port(pool, &given->array, &tensor), &error), &error);
 }
 
-static void free_graph(void *graph) { snug_graph_free(graph); }
-
 snug_graph *load_graph(Pool *pool, const Args *args) {
     snug_graph *graph;
     snug_error error;
@@ -99,8 +92,6 @@ snug_graph *load_graph(Pool *pool, const Args *args) {
     }
     return graph;
 }
-
-static void free_program(void *program) { snug_program_free(program); }
 
 static int64_t bytes_with_ports(Pool *pool, const Plan *plan) {
     int64_t bytes = plan->persistent_bytes + plan->main.arena_bytes;

@@ -1,11 +1,9 @@
 /* From a command line to a program. */
 #pragma once
 
+#include "api/program.h"
 #include "formats/npy.h"
 #include "options.h"
-
-/* Turns the failure of a public call into one of the pool. */
-void check(Pool *pool, snug_status status, const snug_error *error);
 
 /* Prints the first of the library's warnings that is not NULL. `context` is not read. */
 void warn_once(void *context, const char *warning);

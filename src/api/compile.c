@@ -73,13 +73,11 @@ snug_status compile_source(Source source, const Model *model, const snug_options
     return SNUG_OK;
 }
 
-static void free_program(void *program) { snug_program_free(program); }
-
 snug_program *compile_in_pool(Pool *pool, Source source, snug_options options) {
     snug_program *program;
     snug_error error;
     snug_status status = compile_source(source, NULL, &options, &program, &error);
-    if (status) fail(pool, status, "%s", error.message);
+    check(pool, status, &error);
     pool_defer(pool, free_program, program);
     return program;
 }

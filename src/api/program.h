@@ -22,6 +22,15 @@ struct snug_program {
 
 static inline const Plan *program_plan(const snug_program *program) { return program->plan; }
 
+/* Turns the failure of a public call into one of the pool. */
+static inline void check(Pool *pool, snug_status status, const snug_error *error) {
+    if (status) fail(pool, status, "%s", error->message);
+}
+
+/* For pool_defer(). */
+static inline void free_graph(void *graph) { snug_graph_free(graph); }
+static inline void free_program(void *program) { snug_program_free(program); }
+
 /* snug_compile for any source of primitives. Pages of the model's files, if one is given, go as they are packed. */
 snug_status compile_source(Source source, const Model *model, const snug_options *options, snug_program **program,
                            snug_error *error);

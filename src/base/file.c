@@ -67,6 +67,17 @@ MappedFile map_file(Pool *pool, const char *path) {
     return mapping->file;
 }
 
+MappedFile without_byte_order_mark(MappedFile file) {
+    return file.size >= 3 && !memcmp(file.data, "\xef\xbb\xbf", 3) ? (MappedFile){file.data + 3, file.size - 3} : file;
+}
+
+char *text_of(Pool *pool, MappedFile file) {
+    file = without_byte_order_mark(file);
+    if (file.size && memchr(file.data, 0, file.size)) return NULL;
+    char *text = NEW(pool, char, (int64_t)file.size + 1);
+    return file.size ? memcpy(text, file.data, file.size) : text;
+}
+
 MappedFile map_again(Pool *pool, MappedFile part) {
     if (!part.size) return (MappedFile){0};
     Mapping *mapping = pool_copy(pool, &(Mapping){.source = -1, .copy = -1}, 1, sizeof *mapping);

@@ -13,6 +13,11 @@ typedef struct {
 /* Maps a file for reading until the pool is freed. A pipe is read to its end. */
 MappedFile map_file(Pool *pool, const char *path);
 
+MappedFile without_byte_order_mark(MappedFile file);
+
+/* The same as a string that may be changed; NULL if it has a zero byte, as UTF-16 does. */
+char *text_of(Pool *pool, MappedFile file);
+
 /* A second mapping of a part of a mapped file, which shares its pages and may outlive it. */
 MappedFile map_again(Pool *pool, MappedFile part);
 

@@ -54,10 +54,8 @@ static int read_row(Reader *r, const char **cells, int *given) {
 
 Table read_csv(Pool *pool, MappedFile file) {
     if (file.size > MAX_CSV_BYTES) fail(pool, SNUG_INVALID, "a CSV file may have at most %d MiB", MAX_CSV_BYTES >> 20);
-    if (file.size && memchr(file.data, 0, file.size)) fail(pool, SNUG_INVALID, "not UTF-8 text; save it as CSV UTF-8");
-    Reader r = {pool, NEW(pool, char, file.size + 1), 1, ",;\t"};
-    if (file.size) memcpy(r.at, file.data, file.size);
-    if (!strncmp(r.at, "\xEF\xBB\xBF", 3)) r.at += 3;
+    Reader r = {pool, text_of(pool, file), 1, ",;\t"};
+    if (!r.at) fail(pool, SNUG_INVALID, "not UTF-8 text; save it as CSV UTF-8");
     if (!strncmp(r.at, "sep=", 4)) r.at += strcspn(r.at, "\r\n"); /* a hint for Excel */
     Table table = {pool};
     while (*r.at) {

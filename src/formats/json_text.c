@@ -12,13 +12,9 @@ static bool starts_with(MappedFile file, const char *prefix) {
 
 static bool is_utf16(MappedFile file) { return starts_with(file, "\xff\xfe") || starts_with(file, "\xfe\xff"); }
 
-static MappedFile without_mark(MappedFile file) {
-    return starts_with(file, "\xef\xbb\xbf") ? (MappedFile){file.data + 3, file.size - 3} : file;
-}
-
 bool looks_like_json(MappedFile file) {
     static const char starts[] = "{[/#`"; /* a comment or a fence gets the parser's message */
-    file = without_mark(file);
+    file = without_byte_order_mark(file);
     size_t at = 0;
     while (at < file.size && file.data[at] && strchr(" \t\r\n", file.data[at])) at++;
     return is_utf16(file) || (at < file.size && file.data[at] && strchr(starts, file.data[at]));
@@ -162,7 +158,7 @@ static json_t *load(Pool *pool, const char *text, const char *end, bool outlined
     return json;
 }
 
-static const char *start_of(MappedFile file) { return (const char *)without_mark(file).data; }
+static const char *start_of(MappedFile file) { return (const char *)without_byte_order_mark(file).data; }
 static const char *end_of(MappedFile file) { return (const char *)file.data + file.size; }
 
 json_t *parse_lenient_json(Pool *pool, MappedFile file) {

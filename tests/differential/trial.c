@@ -21,7 +21,6 @@ typedef struct {
 } Pages;
 
 static void unmap(void *pages) { munmap(((Pages *)pages)->start, ((Pages *)pages)->bytes); }
-static void free_program(void *program) { snug_program_free(program); }
 
 /* Poisoned memory, or else a read-only copy of `fixed`. */
 static void *guarded(const Trial *t, int64_t bytes, const void *fixed) {
@@ -119,10 +118,6 @@ static void require_same_bits(const Trial *t, Outcome a, void *const *outputs, c
     }
 }
 
-static void check(const Trial *t, snug_status status, const snug_error *error) {
-    if (status) fail(t->pool, status, "%s", error->message);
-}
-
 static void execute_lanes_backwards(const Execution *execution, const Stage *stage) {
     for (const Phase *phase = stage->phases; phase < stage->phases + stage->n_phases; phase++)
         for (int lane = phase->n_lanes; lane--;) {
@@ -171,7 +166,7 @@ static void **execute(const Trial *t, const snug_program *program, const void **
     if (second)
         execute_in_stages(t, &(Execution){program->plan, inputs, outputs, program->addresses, arena});
     else
-        check(t, snug_execute(program, inputs, outputs, arena, &error), &error);
+        check(t->pool, snug_execute(program, inputs, outputs, arena, &error), &error);
     return outputs;
 }
 
@@ -185,14 +180,14 @@ Outcome run_trial(const Trial *t, snug_options options) {
     Outcome outcome;
     snug_error error;
     options.caller_arena = true;
-    check(t, snug_compile(t->model, &options, &outcome.program, &error), &error);
+    check(t->pool, snug_compile(t->model, &options, &outcome.program, &error), &error);
     pool_defer(pool, free_program, outcome.program);
     const snug_program *program = outcome.program;
     if (options.arena_limit > 0 && (int64_t)snug_arena_bytes(program) > options.arena_limit)
         fail(pool, SNUG_INTERNAL, "the arena has %zu bytes", snug_arena_bytes(program));
 
     const void **inputs = pool_copy(pool, t->inputs, (int64_t)snug_input_count(program), sizeof *inputs);
-    check(t, snug_bind(outcome.program, inputs, &error), &error);
+    check(t->pool, snug_bind(outcome.program, inputs, &error), &error);
     for (size_t i = 0; i < snug_input_count(program); i++)
         if (snug_input(program, i)->constant) inputs[i] = NULL;
     outcome.outputs = execute(t, program, inputs, false);

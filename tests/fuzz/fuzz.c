@@ -15,13 +15,6 @@
 
 enum { SMALL_BYTES = 1 << 20 };
 
-static void check(Pool *pool, snug_status status, const snug_error *error) {
-    if (status) fail(pool, status, "%s", error->message);
-}
-
-static void free_graph(void *graph) { snug_graph_free(graph); }
-static void free_program(void *program) { snug_program_free(program); }
-
 static snug_program *compile(Pool *pool, Source source, bool plan_only) {
     snug_program *program;
     snug_error error;
