@@ -1,6 +1,6 @@
-/* Runs a model file on zeros. This is C, and C++ too:
+/* Runs a model file on zeros, within a limit on its arena if one is given. This is C, and C++ too:
  *
- *     cc run_model.c $(pkg-config --cflags --libs snug) && ./a.out model.onnx
+ *     cc run_model.c $(pkg-config --cflags --libs snug) && ./a.out model.onnx 3MiB
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,15 +25,17 @@ static snug_status run_on_zeros(snug_program *program, snug_error *error) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 2) {
-        fprintf(stderr, "usage: %s GRAPH\n", argv[0]);
+    if (argc != 2 && argc != 3) {
+        fprintf(stderr, "usage: %s GRAPH [ARENA_LIMIT]\n", argv[0]);
         return 2;
     }
     snug_error error;
     snug_graph *graph = NULL;
     snug_program *program = NULL;
-    snug_status status = snug_graph_load(argv[1], &graph, &error);
-    if (status == SNUG_OK) status = snug_compile(graph, NULL, &program, &error);
+    static snug_options options; /* all zeros are the defaults */
+    snug_status status = argc == 3 ? snug_parse_size(argv[2], &options.arena_limit, &error) : SNUG_OK;
+    if (status == SNUG_OK) status = snug_graph_load(argv[1], &graph, &error);
+    if (status == SNUG_OK) status = snug_compile(graph, &options, &program, &error);
     snug_graph_free(graph);
     if (status == SNUG_OK) status = run_on_zeros(program, &error);
     if (status == SNUG_OK)

@@ -39,14 +39,14 @@ def test_a_program_builds_with_pkg_config_alone(installed, tmp_path, compiler, s
         f"""cd "$WORK"; cp "$EXAMPLES/run_model.c" .
         flags=$(pkg-config --define-variable=prefix="$PREFIX" {static} --cflags --libs snug)
         {compiler} {static} -Wall -Werror run_model.c $flags
-        ./a.out "$EXAMPLES/resnet.json" """,
+        ./a.out "$EXAMPLES/resnet.json" 2MiB""",
         WORK=tmp_path,
         EXAMPLES=ROOT / "examples",
         PREFIX=installed("snug.h").parent.parent,
         PKG_CONFIG_PATH=installed("snug.pc").parent,
         LD_LIBRARY_PATH="" if static else installed("libsnug.so").parent,
     )
-    assert "ran in an arena" in output
+    assert 0 < int(output.split()[-2]) <= 2 << 20
 
 
 def test_the_example_that_builds_a_graph():
