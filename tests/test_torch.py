@@ -1,6 +1,7 @@
 """The PyTorch backend as users meet it: whole networks, state, partitions, shapes, memory and several processes."""
 
 import copy
+import doctest
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("bench", 
 import snug.torch  # noqa: E402
 import train_digits  # noqa: E402
 import train_distributed  # noqa: E402
+from conftest import ROOT  # noqa: E402
+from manual import code_blocks  # noqa: E402
 from pytorch import peak_bytes  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
@@ -61,6 +64,13 @@ def test_network_trains_wholly_in_snug(name):
 def test_digits_are_learnt_as_well_as_in_eager_mode():
     accuracy = train_digits.accuracy("snug", epochs=4)
     assert accuracy > 0.95 and accuracy == pytest.approx(train_digits.accuracy(None, epochs=4), abs=0.01)
+
+
+@pytest.mark.parametrize("text", code_blocks(ROOT / "docs/pytorch.md", "python"))
+def test_the_examples_of_the_manual(text):
+    names = {"torch": torch, "model": small_cnn()}
+    exec("".join(example.source for example in doctest.DocTestParser().get_examples(text)) or text, names)
+    names["model"](torch.randn(2, 3, 8, 8)).sum().backward()
 
 
 def test_steps_follow_eager_mode_through_changing_shapes_and_layouts():
