@@ -246,6 +246,13 @@ def test_a_nan_after_a_product_of_bytes_is_quantised_as_it_is_alone(result, isa,
     np.testing.assert_array_equal(y, np.nan_to_num(levels).clip(max=np.iinfo(zero.dtype).max))
 
 
+@pytest.mark.parametrize("scale", [0, 1e-39, [0, 1, 1e-39]])
+def test_a_quantisation_by_a_scale_of_nearly_nothing_saturates(result, scale):
+    body = "a = Cast<to=2>(x) p = MatMulInteger(a, w) f = Cast<to=1>(p) s = Add(f, b) y = QuantizeLinear(s, scale)"
+    y = result(body, ones(2, 1), w=np.int8([[5, 5, 2]]), b=np.float32([-3, -3, -3]), scale=np.float32(scale))
+    np.testing.assert_array_equal(y, [[255, 2 if np.ndim(scale) else 255, 0]] * 2)
+
+
 def test_one_hot_rows_pick_their_weights_exactly(run, onnx_file, rng):
     table = rng.integers(-1000, 1000, (256, 256)).astype(np.float32)
     picks = rng.integers(0, 256, 300)

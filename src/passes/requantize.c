@@ -24,13 +24,21 @@ static Value times(Graph *g, Value x, Factor factor) {
 
 static void add_to(Graph *g, Value *sum, Value x) { *sum = *sum ? add(g, x, *sum) : x; }
 
+/* A calibration on a dead tensor may give it the scale 0. Terms that are divided apart would then be Inf - Inf. */
+static bool is_safe_divisor(Graph *g, Value c) {
+    const float *values = evaluate(g, c);
+    for (int64_t i = 0; values && i < volume(&c->shape); i++)
+        if (fabsf(values[i]) < 0x1p-64f) return false;
+    return true;
+}
+
 static bool extend(Graph *g, Factor *factor, Opcode op, Value c) {
     Number value;
     if (is_scalar(c, &value)) {
         factor->number *= op == OP_MUL ? value.f : 1 / value.f;
-        return true;
+        return fabs(factor->number) <= 0x1p64;
     }
-    if (!c->constant || !is_per_channel(c)) return false;
+    if (!c->constant || !is_per_channel(c) || (op == OP_DIV && !is_safe_divisor(g, c))) return false;
     factor->channels = binary(g, op, factor->channels ? factor->channels : scalar(g, SNUG_F32, 1), c);
     return true;
 }
