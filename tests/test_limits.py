@@ -81,3 +81,10 @@ def test_a_small_model_cannot_ask_for_huge_tables(snug, onnx_file):
     assert "compile time" in snug("dump", onnx_file(counted, one=np.array(1), many=np.array(2**32)), status=1).stderr
     pad = 'g (float[2] x) => (float[] y) { y = Pad<mode="edge">(x, pads) }'
     assert "2^24 elements" in refusal(onnx_file(pad, pads=np.array([2**32, 0])))
+
+
+@pytest.mark.skipif(IS_SANITIZED, reason="the memory would be the sanitizer's")
+def test_a_window_of_many_small_images_does_not_swell_the_plan(onnx_file):
+    model = "g (float[2000000, 8, 8, 8] x) => (y) { y = Conv<group=2, strides=[3, 3], pads=[1, 1, 11, 11]>(x, w) }"
+    command = ["time", "--format", "%M", TOOL, "dump", "--threads", "1", onnx_file(model, w=np.ones((4, 4, 7, 7), "f"))]
+    assert int(subprocess.run(command, capture_output=True, check=True).stderr) < 512 << 10

@@ -40,8 +40,10 @@ static Place place_of(Writer *w, const Node *x) {
     return place;
 }
 
-/* Where threads share a window, each moves its own part of every row. */
+/* Where threads share a window, each moves its own part of every row. Many rows are short ones, and not worth a
+ * task each. */
 static void make_room(Writer *w, const Storage *window, const Band *band) {
+    enum { MANY_ROWS = 32 };
     const Chain *chain = &w->course->chain;
     int buffer = w->draft->buffer_of[window->root->id] + w->stream;
     int64_t row = row_bytes(window, chain->banding.axis), *front = front_of(w, window);
@@ -50,11 +52,12 @@ static void make_room(Writer *w, const Storage *window, const Band *band) {
     int64_t from = (band->kept.lo - *front) * row, rows = length(band->kept);
     *front = band->kept.lo;
     if (rows <= 0) return;
-    if (chain->banding.is_private) {
-        add_task(w, w->stream, (Task){true, .slide = {buffer, from, 0, rows * row}});
+    int64_t part = round_up(ceil_div(row, w->draft->planner->options.machine.threads), SNUG_ALIGNMENT);
+    if (chain->banding.is_private || part >= row || rows > MANY_ROWS) {
+        if (!chain->banding.is_private) add_phase(w, 1);
+        add_task(w, chain->banding.is_private ? w->stream : 0, (Task){true, .slide = {buffer, from, 0, rows * row}});
         return;
     }
-    int64_t part = round_up(ceil_div(row, w->draft->planner->options.machine.threads), SNUG_ALIGNMENT);
     add_phase(w, ceil_div(row, part));
     for (int64_t at = 0; at < row; at += part)
         for (int64_t to = at; to < rows * row; to += row)
