@@ -4,24 +4,16 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/units.h"
 
 enum { FORMAT_VERSION = 1, MAX_BYTES = 256 << 20, LOCK_SECONDS = 5, LOCK_POLL_MICROSECONDS = 2000 };
-
-static void release_json(void *json) { json_decref(json); }
-
-static json_t *owned(Pool *pool, json_t *json) {
-    if (!json) fail(pool, SNUG_NO_MEMORY, "out of memory");
-    pool_defer(pool, release_json, json);
-    return json;
-}
 
 static const char *database_path(Pool *pool) {
     const char *chosen = getenv("SNUG_TUNING_DB"), *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
@@ -37,11 +29,12 @@ static json_t *read_document(Pool *pool, const char *path) {
     if (!exists && errno != ENOENT && errno != ENOTDIR) fail(pool, SNUG_IO, "%s", strerror(errno));
     if (exists && !S_ISREG(info.st_mode)) fail(pool, SNUG_IO, "it is not a regular file");
     if (exists && info.st_size > MAX_BYTES) fail(pool, SNUG_IO, "it has over %d MiB", MAX_BYTES >> 20);
-    if (!exists || !info.st_size) return owned(pool, json_pack("{s:i, s:{}}", "version", FORMAT_VERSION, "problems"));
+    if (!exists || !info.st_size)
+        return own_json(pool, json_pack("{s:i, s:{}}", "version", FORMAT_VERSION, "problems"));
     json_error_t error;
     json_t *document = json_load_file(path, 0, &error);
     if (!document) fail(pool, SNUG_INVALID, "it is damaged or unreadable (%s); remove it to tune anew", error.text);
-    owned(pool, document);
+    own_json(pool, document);
     if (json_integer_value(json_object_get(document, "version")) != FORMAT_VERSION ||
         !json_is_object(json_object_get(document, "problems")))
         fail(pool, SNUG_INVALID, "it is not a tuning database of version %d", FORMAT_VERSION);
@@ -103,7 +96,7 @@ static void attempt(TuningDb *db, void (*action)(Pool *, TuningDb *), const char
 
 TuningDb *open_tuning_db(Pool *pool) {
     TuningDb *db = NEW(pool, TuningDb, 1);
-    *db = (TuningDb){pool, database_path(pool), owned(pool, json_object()), owned(pool, json_object())};
+    *db = (TuningDb){pool, database_path(pool), own_json(pool, json_object()), own_json(pool, json_object())};
     attempt(db, read_entries, "ignored");
     return db;
 }
@@ -118,7 +111,7 @@ double stored_seconds(const TuningDb *db, const char *problem, const char *candi
 void record_seconds(TuningDb *db, const char *problem, const char *candidate, double seconds) {
     json_t *tables[] = {db->entries, db->unsaved};
     for (int i = 0; i < COUNT(tables); i++) {
-        json_t *entry = owned(db->pool, json_pack("{s:{s:f}}", problem, candidate, seconds));
+        json_t *entry = own_json(db->pool, json_pack("{s:{s:f}}", problem, candidate, seconds));
         if (json_object_update_recursive(tables[i], entry)) fail(db->pool, SNUG_NO_MEMORY, "out of memory");
     }
 }

@@ -20,14 +20,6 @@ bool looks_like_json(MappedFile file) {
     return is_utf16(file) || (at < file.size && file.data[at] && strchr(starts, file.data[at]));
 }
 
-static void release_json(void *json) { json_decref(json); }
-
-json_t *own_json(Pool *pool, json_t *json) {
-    if (!json) fail(pool, SNUG_NO_MEMORY, "out of memory");
-    pool_defer(pool, release_json, json);
-    return json;
-}
-
 /* If memory is short, it is false and errno is ENOMEM. */
 static bool is_utf8(const char *text, size_t size) {
     while (size && (uint8_t)text[size - 1] < 0x80) size--;

@@ -4,8 +4,6 @@
 
 #include "../../tools/conv_problem.h"
 #include "api/program.h"
-#include "backend/tuning_db.h"
-#include "formats/csv.h"
 #include "formats/npy.h"
 #include "formats/ports.h"
 #include "formats/saved.h"
@@ -69,24 +67,29 @@ static void read_array(Pool *pool) {
 }
 
 static void read_table(Pool *pool) {
-    Table table = read_csv(pool, map_file(pool, INPUT));
-    int column = find_column(&table, (const char *[]){"size", NULL});
-    for (int i = 0; i < table.n_rows && column >= 0; i++) integer_cell(&table, &table.rows[i], column);
+    extern const Command pack_command;
+    char *words[] = {"pack", INPUT, "--effort=1", "--output=/dev/null"};
+    Args args = parse_args(&(Args){pool, &pack_command}, COUNT(words), words);
+    pack_command.run(&args);
 }
 
+static void run_problem(Pool *pool, char *operand) {
+    const Command command = {"conv", .max_operands = 1, .flags = {benchdnn_flags, miopen_flags}};
+    Args args = {pool, &command, .operands = &operand, .n_operands = 1};
+    ConvProblem defaults = read_miopen_problem(&args, "conv");
+    ConvProblems list = read_benchdnn_problems(&args, &defaults);
+    compile_and_run(pool, (Source){conv_graph, &list.problems[0]});
+}
+
+/* The script tunes this problem for the first input. */
 static void read_timings(Pool *pool) {
     setenv("SNUG_TUNING_DB", INPUT, true);
-    stored_seconds(open_tuning_db(pool), "problem", "candidate");
+    run_problem(pool, "mb1ic2oc2ih4kh3");
 }
 
 static void read_problems(Pool *pool) {
     MappedFile file = map_file(pool, INPUT);
-    if (memmem(file.data, file.size, "batch", 5)) return; /* which would read other files */
-    const Command command = {"conv", .max_operands = 1, .flags = {benchdnn_flags, miopen_flags}};
-    Args args = {pool, &command, .operands = (char *[]){INPUT}, .n_operands = 1};
-    ConvProblem defaults = read_miopen_problem(&args, "conv");
-    ConvProblems list = read_benchdnn_problems(&args, &defaults);
-    compile_and_run(pool, (Source){conv_graph, &list.problems[0]});
+    if (!memmem(file.data, file.size, "batch", 5)) run_problem(pool, INPUT); /* or it would read other files */
 }
 
 /* Makes a saved program's last checksum right again, or no change would get past it. */

@@ -41,6 +41,9 @@ def main(folder):
     for index, dtype in enumerate(["<f4", ">f8", "<f2", "i1", ">u2", "<i8", "?"]):
         np.save(path("npy", f"{index}.npy"), np.ones((2, 3, 1)[: index % 4], dtype, order="CF"[index % 2]))
     path("csv", "chain").write_text('\ufeffid;lower;upper;size\r\n"a""";0;2;100.0\r\nb;1;3;80\r\n')
+    path("csv", "pinned").write_text(
+        "id,start,end,size,alignment,offset,gaps\na,0,2,9,4,8,\nb,1,3,7,,,1-2\nc,0,1,8,2,,\n"
+    )
     path("tuning", "one").write_text('{"version": 1, "problems": {"problem": {"candidate": 0.001}}}')
     path("problems", "plain").write_text('--dir=FWD_B,BWD_D --mb=1 g2mb2ic8ih9oc4oh5kh3sh2ph1n"a" # text\n')
     path("problems", "deep").write_text("--dt=bf16 --dir=BWD_WB --stag=axb mb1ic3id4ih5iw6oc2kd1kh2kw3dw1\n")
