@@ -32,7 +32,7 @@ static const char *operand_text(Pool *pool, const Node *x) {
 const char *problem_key(Pool *pool, const Node *conv, const char *machine) {
     const char *key = pool_printf(pool, "%s | %s g%lld", machine, direction_names[conv->conv.direction],
                                   (long long)conv->conv.groups);
-    for (const Taps *t = conv->conv.taps; t < conv->conv.taps + conv->shape.rank - 2; t++)
+    for (const Taps *t = conv->conv.taps; t < conv->conv.taps + (conv->shape.rank - 2); t++)
         key = pool_printf(pool, "%s k%llds%lldd%lldp%lld", key, (long long)t->size, (long long)t->stride,
                           (long long)t->dilation, (long long)t->pad);
     for (int i = 0; i < conv->n_in; i++) key = pool_printf(pool, "%s, %s", key, operand_text(pool, conv->in[i]));
