@@ -88,3 +88,10 @@ def test_a_window_of_many_small_images_does_not_swell_the_plan(onnx_file):
     model = "g (float[2000000, 8, 8, 8] x) => (y) { y = Conv<group=2, strides=[3, 3], pads=[1, 1, 11, 11]>(x, w) }"
     command = ["time", "--format", "%M", TOOL, "dump", "--threads", "1", onnx_file(model, w=np.ones((4, 4, 7, 7), "f"))]
     assert int(subprocess.run(command, capture_output=True, check=True).stderr) < 512 << 10
+
+
+def test_an_axis_of_a_trillion_can_be_planned(snug, onnx_file):
+    model = (
+        "g (float[1000000000000, 5, 1] x, float[6] z) => (y) { a = Softmax<axis=1>(x) b = Add(a, z) y = Softmax(b) }"
+    )
+    snug("dump", onnx_file(model))
