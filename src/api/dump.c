@@ -117,6 +117,18 @@ static const double *measure(Pool *pool, const snug_program *program, const snug
     return seconds;
 }
 
+/* Pieces of tensors are not what other planners would place, so the graph is planned again without them. */
+static void add_baselines(Pool *parent, Report *report, const Model *model, snug_options options) {
+    Pool *pool = pool_child(parent);
+    const Plan *plan = report->plan;
+    options.no_chains = true;
+    options.arena_limit = options.memory_limit = 0;
+    if (model && plan->graph->is_divided) plan = make_plan(pool, model_source(model), &options);
+    report->refcount_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_REFCOUNT);
+    report->no_reuse_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_NONE);
+    pool_free(pool);
+}
+
 static void write_plan(Pool *pool, FILE *out, const snug_program *program, const snug_dump_options *options) {
     int format = find_format(pool, options->format);
     const Plan *plan = program->plan;
@@ -126,10 +138,7 @@ static void write_plan(Pool *pool, FILE *out, const snug_program *program, const
         return;
     }
     Report report = {plan, options->title ? options->title : ""};
-    if (formats[format].shows_totals) {
-        report.refcount_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_REFCOUNT);
-        report.no_reuse_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_NONE);
-    }
+    if (formats[format].shows_totals) add_baselines(pool, &report, options->graph, program->options);
     if (options->outputs) report.measured = measure(pool, program, options);
     if (options->graph && formats[format].shows_tradeoffs)
         find_tradeoffs(pool, &report, options->graph, &program->options);

@@ -22,8 +22,9 @@ static uint64_t mix_offer(uint64_t hash, const Offer *offer) {
 
 /* See Proposal.pack for what may decide a layout. */
 static uint64_t mix_reader(uint64_t hash, const Node *reader) {
-    hash = mix_offer(MIX(hash, reader->in[0]->dtype), reader->offer);
+    hash = MIX(hash, reader->in[0]->dtype);
     if (reader->prim != PRIM_CONV) return hash;
+    hash = mix_offer(hash, reader->offer);
     Shape image = reader->shape;
     image.dim[0] = 1;
     return mix_conv(reader->conv.direction == CONV_FORWARD ? hash : mix_shape(hash, &image), reader);

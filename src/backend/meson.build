@@ -35,6 +35,7 @@ sources += files(
   'solvers/reference.c',
   'solvers/small_group.c',
   'solvers/sparse.c',
+  'solvers/strassen.c',
   'solvers/tiling.c',
   'solvers/unfold.c',
   'solvers/weight_gradient.c',

@@ -29,8 +29,8 @@ typedef struct {
 
     /* If `pack.run` is set, a step with this offer turns input 1 into an f32 tensor of shape `packed`, which the solver
      * gets instead. For constant weights that happens once, and programs for other shapes share it. So if anything
-     * decides its layout but `packed`, the variant, the types, the Conv and a backward one's image, `pack.variant` must
-     * tell. */
+     * decides its layout but `packed`, the types, and a convolution's variant, Conv and backward image, `pack.variant`
+     * must tell. */
     Offer pack;
     Shape packed;
     int64_t packed_channels; /* see Node.pack */

@@ -79,7 +79,7 @@ typedef struct {
 
 /* What a solver promises for a step: to fill any box whose sides are multiples of `grain` or the end of an axis, with
  * bits that do not depend on the box, reading only needed_box() of each input. */
-typedef struct {
+typedef struct Offer {
     const char *name;
     int variant;
     int choice; /* its place in Graph.choices */
@@ -88,6 +88,11 @@ typedef struct {
     uint32_t overwrites; /* bit i: the result may be stored over input i, if that has the same shape and strides */
     bool (*run)(const struct Job *job); /* false if an index was out of range */
     const void *state;                  /* the solver's own */
+    /* Unless this is 0, it also serves pieces of a matmul: see Node.piece. Their columns keep to the grain, and their
+     * depth to multiples of this. A piece of the depth after the first has the continuation, if there is one, and adds
+     * input 2 in place of the epilogue. */
+    int64_t depth_cut;
+    const struct Offer *continuation;
 } Offer;
 
 struct Node {
@@ -138,11 +143,16 @@ struct Node {
         } attention;
         Conv conv;
         struct {
+            int64_t column, depth; /* of its packed weights, at which it starts */
+            int64_t whole_depth;   /* 0 if it sums all of that */
+        } piece;                   /* PRIM_MATMUL, after divide_products() */
+        struct {
             int64_t channels; /* of its reader's result, per index of the first axis; 0 if any may need all */
         } pack;
     };
 
     bool constant;       /* the same on every run, so the constant block computes it */
+    bool is_piece;       /* of a step that the planner divided */
     const char *name;    /* of the user's tensor that it holds, or NULL */
     const char *origin;  /* the user's ops that it came from */
     const Offer *offer;  /* steps, once solvers are chosen */
@@ -174,6 +184,7 @@ typedef struct {
     bool is_exact;               /* as in snug_options */
     bool multiplies_bf16;        /* the processor has an instruction for that */
     bool recomputes;             /* some values are computed twice, to save memory */
+    bool is_divided;             /* some products are made in pieces, for the same reason */
     bool is_swept;               /* no node has been added or replaced since sweep() */
     const char *origin;          /* given to the nodes that are being added */
     struct Evaluated *evaluated; /* what evaluate() has worked out */

@@ -49,8 +49,10 @@ static Span part_span(const Node *concat, int input, Span span) {
 }
 
 /* A pack's first axis counts blocks of `channels` result channels. */
-static Span pack_span(const Node *pack, int axis, const Box *box) {
+static Span pack_span(const Node *node, const Node *pack, int axis, const Box *box) {
     Span channels = box->axis[box->rank - 1];
+    if (node->prim == PRIM_MATMUL)
+        channels = (Span){channels.lo + node->piece.column, channels.hi + node->piece.column};
     if (axis > 0 || !pack->pack.channels) return whole_axis(pack, axis);
     return (Span){channels.lo / pack->pack.channels, ceil_div(channels.hi, pack->pack.channels)};
 }
@@ -63,7 +65,7 @@ static Span reached(const Node *node, Span outputs) {
 Span needed_span(const Node *node, int input, int axis, const Box *box) {
     const Node *x = node->in[input];
     int last = x->shape.rank - 1;
-    if (x->prim == PRIM_PACK) return pack_span(x, axis, box);
+    if (x->prim == PRIM_PACK) return pack_span(node, x, axis, box);
     if (input >= node->n_core) return broadcast_span(node, x, axis, box);
     switch (node->prim) {
     case PRIM_CONCAT: return axis == node->along.axis ? part_span(node, input, box->axis[axis]) : box->axis[axis];

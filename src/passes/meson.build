@@ -23,6 +23,7 @@ sources += files(
   'memory/buffers.c',
   'memory/chain.c',
   'memory/cover.c',
+  'memory/divide.c',
   'memory/first_fit.c',
   'memory/inplace.c',
   'memory/packing.c',

@@ -30,6 +30,9 @@ typedef struct {
 
 enum { SPARSE_ROWS = 256, SPARSE_DEPTH = 64, SPARSE_VECTORS = 10 };
 
+/* Of two sums of squares: whether their terms can be mixed with little loss, and far from overflow and underflow. */
+static inline bool are_alike(float a, float b) { return (a < 64 * b) & (b < 64 * a) & (a > 1e-24f) & (a < 1e24f); }
+
 /* A grouped convolution's Gemm, with `rows`. It has `columns` results for each `depth` inputs, and a vector takes
  * `groups` of those; n counts all the results, and b is [vector][b_step], starting with [tap][depth][lane]. */
 typedef struct {
@@ -245,6 +248,11 @@ typedef struct {
     void (*gemm)(const Gemm *gemm);
     /* Leaves out the terms whose a is zero. It has one tap, dense rows, and the SPARSE_ bounds. */
     void (*sparse_gemm)(const Gemm *gemm, bool keeps_zeros);
+    bool (*has_spare_adders)(void);
+    /* It has one tap, dense rows, one whole panel, and an even depth and m. */
+    void (*strassen_gemm)(const Gemm *gemm);
+    /* For both rows of each pair: whether they are_alike(). */
+    void (*match_rows)(const float *x, int64_t stride, int64_t pairs, int64_t depth, bool *alike);
     /* For each channel, the position of the first maximum or NaN; -1 if there are no contenders. */
     void (*winners)(const Contenders *contenders, int64_t channels, int64_t *out);
     void (*depthwise)(const WindowRow *row);

@@ -12,6 +12,7 @@ kernel_sources = files(
   'ranks.c',
   'rows.c',
   'sparse_gemm.c',
+  'strassen.c',
   'table.c',
   'weights.c',
   'window.c',

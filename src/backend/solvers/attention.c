@@ -6,7 +6,7 @@
 
 #include "backend/solvers/panels.h"
 
-enum { KEY_BLOCK = 192 };
+enum { KEY_BLOCK = 192, STAGED_COLUMNS = 16 };
 
 /* Beyond so many blocks, rounding errors would add up. The sums and totals so far are then set aside, in further rows
  * of the sums, where they shrink with them. */
@@ -22,47 +22,53 @@ typedef struct {
 typedef struct {
     float *queries;
     OnlineSoftmax softmax;
-    float *staged; /* a block of values */
+    float *staged; /* some columns of a block of values */
     void *registers, *score_registers;
 } Scratch;
 
-/* The box's queries are dealt out evenly to panels of whole vectors. */
-static int64_t queries_per_panel(const Node *node, const Box *box) {
+/* Queries are dealt out evenly to panels of whole vectors. This is the first and widest. */
+static int64_t queries_per_panel(const Node *node, int64_t queries) {
     const Attention *s = state_of(node);
     const Kernels *kernels = s->epilogue.kernels;
-    int64_t vectors = ceil_div(length(box->axis[node->attention.axis]), kernels->lanes);
+    int64_t vectors = ceil_div(queries, kernels->lanes);
     return ceil_div(vectors, ceil_div(vectors, kernels->panel_vectors)) * kernels->lanes;
 }
 
+/* Parts that are never needed together share their bytes, to stay in the first-level cache. */
 static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspace) {
     const Attention *s = state_of(node);
-    int64_t width = queries_per_panel(node, box);
-    Scratch scratch = {TAKE(workspace, float, last_extent(node->in[QUERIES]) * width),
-                       {.columns = sets_aside(node) ? 2 * last_extent(node) + 1 : last_extent(node)}};
+    int64_t width = queries_per_panel(node, length(box->axis[node->attention.axis]));
+    int64_t depth = last_extent(node->in[QUERIES]);
+    Scratch scratch = {.softmax.columns = sets_aside(node) ? 2 * last_extent(node) + 1 : last_extent(node)};
+    bool has_one_block = s->key_step == key_count(node);
+    scratch.softmax.sums = TAKE(workspace, float, max64(scratch.softmax.columns, has_one_block ? depth : 0) * width);
+    scratch.queries = has_one_block ? scratch.softmax.sums : TAKE(workspace, float, depth *width);
     scratch.softmax.scores = TAKE(workspace, float, s->key_step *width);
-    scratch.softmax.sums = TAKE(workspace, float, scratch.softmax.columns *width);
     scratch.softmax.most = TAKE(workspace, float, width);
     scratch.softmax.total = TAKE(workspace, float, width);
-    scratch.staged = TAKE(workspace, float, s->key_step *last_extent(node));
-    scratch.registers = take_registers(&s->epilogue, workspace);
-    scratch.score_registers = take_registers(&s->scores, workspace);
+    Workspace for_scores = *workspace, for_result = *workspace;
+    scratch.staged = TAKE(workspace, float, s->key_step *STAGED_COLUMNS);
+    scratch.score_registers = take_registers(&s->scores, &for_scores);
+    scratch.registers = take_registers(&s->epilogue, &for_result);
+    workspace->bytes = max64(workspace->bytes, max64(for_scores.bytes, for_result.bytes));
     return scratch;
 }
 
 static Cost cost(const Node *node, const Box *box) {
-    enum { PER_WEIGHT = 6, PER_TRANSPOSED = 8 }; /* cycles for a vector */
+    enum { PER_WEIGHT = 6, PER_TRANSPOSED = 8, PER_FETCHED = 4 }; /* cycles for a vector */
     const Attention *s = state_of(node);
     const Kernels *kernels = s->epilogue.kernels;
     Workspace workspace = {0};
     scratch_for(node, box, &workspace);
-    int64_t queries = length(box->axis[node->attention.axis]), width = queries_per_panel(node, box);
+    int64_t queries = length(box->axis[node->attention.axis]), width = queries_per_panel(node, queries);
     int64_t depth = last_extent(node->in[QUERIES]), columns = last_extent(node), keys = key_count(node);
     int64_t heads = rows_of(box) / queries;
     double products = gemm_cycles(kernels, s->key_step, queries, width, depth) +
                       gemm_cycles(kernels, columns, queries, width, s->key_step);
     double per_vector = (double)keys * (PER_WEIGHT + s->scores.cycles) + (double)(PER_TRANSPOSED * (depth + columns));
-    double per_head =
-        products * (double)ceil_div(keys, s->key_step) + per_vector * (double)ceil_div(queries, kernels->lanes);
+    double per_panel = (double)(PER_FETCHED * keys * ceil_div(depth + columns, kernels->lanes));
+    double per_head = products * (double)ceil_div(keys, s->key_step) + per_panel * (double)ceil_div(queries, width) +
+                      per_vector * (double)ceil_div(queries, kernels->lanes);
     return (Cost){CYCLE * per_head * (double)heads + tail_seconds(&s->epilogue, box), workspace.bytes};
 }
 
@@ -75,17 +81,6 @@ static Matrix transposed_at(const Job *job, const Tensor *t, const Shape *at) {
 static Matrix from_key(const Job *job, int input, Shape at, int64_t key) {
     at.dim[job->node->attention.axis] = key;
     return transposed_at(job, &job->in[input], &at);
-}
-
-/* The GEMM walks down the values, whose rows would compete for a few sets of the cache if they lay far apart. */
-static Matrix stage_values(const Job *job, const Scratch *scratch, Shape at, Span keys) {
-    const Attention *s = state_of(job->node);
-    int64_t columns = last_extent(job->node);
-    Matrix from = from_key(job, VALUES, at, keys.lo);
-    if (from.row_stride == 1 && from.column_stride == columns) return from;
-    s->scores.kernels->copy(&(Matrix){scratch->staged, columns, 1},
-                            &(Matrix){from.data, from.column_stride, from.row_stride}, length(keys), columns);
-    return (Matrix){scratch->staged, 1, columns};
 }
 
 static void find_scores(const Job *job, const Scratch *scratch, Shape at, int64_t queries, Span keys) {
@@ -105,15 +100,33 @@ static void find_scores(const Job *job, const Scratch *scratch, Shape at, int64_
                            scratch->score_registers);
 }
 
+/* The GEMM walks down the values, whose rows would compete for a few sets of the cache if they lay far apart. */
 static void add_values(const Job *job, const Scratch *scratch, Shape at, Span keys) {
     const OnlineSoftmax *softmax = &scratch->softmax;
-    const Attention *s = state_of(job->node);
-    int64_t width = softmax->width;
-    Matrix v = stage_values(job, scratch, at, keys);
-    s->scores.kernels->gemm(&(Gemm){last_extent(job->node), width, 1, length(keys), v.data, .a_row = v.row_stride,
-                                    .a_step = v.column_stride, .b = softmax->scores, .b_step = width,
-                                    .c = softmax->sums, .c_row = width,
-                                    .finish = {NULL, keys.lo ? softmax->sums : NULL, width, -INFINITY, INFINITY}});
+    const Kernels *kernels = ((const Attention *)state_of(job->node))->scores.kernels;
+    int64_t width = softmax->width, columns = last_extent(job->node);
+    Matrix v = from_key(job, VALUES, at, keys.lo);
+    bool is_staged = v.row_stride != 1 || v.column_stride != columns;
+    Gemm gemm = {.n = width,
+                 .taps = 1,
+                 .depth = length(keys),
+                 .a = is_staged ? scratch->staged : v.data,
+                 .a_row = 1,
+                 .a_step = is_staged ? STAGED_COLUMNS : columns,
+                 .b = softmax->scores,
+                 .b_step = width,
+                 .c_row = width,
+                 .finish = {.addend_stride = width, .lo = -INFINITY, .hi = INFINITY}};
+    for (int64_t column = 0; column < columns; column += gemm.m) {
+        gemm.m = is_staged ? min64(STAGED_COLUMNS, columns - column) : columns;
+        gemm.c = softmax->sums + column * width;
+        gemm.finish.addend = keys.lo ? gemm.c : NULL;
+        if (is_staged)
+            kernels->copy(&(Matrix){scratch->staged, STAGED_COLUMNS, 1},
+                          &(Matrix){(float *)v.data + column * v.row_stride, v.column_stride, v.row_stride},
+                          length(keys), gemm.m);
+        kernels->gemm(&gemm);
+    }
 }
 
 static void load_queries(const Job *job, const Scratch *scratch, const Shape *at, int64_t queries) {
@@ -194,14 +207,14 @@ static bool run(const Job *job) {
     const Attention *s = state_of(job->node);
     Scratch scratch = scratch_for(job->node, job->box, &(Workspace){job->scratch});
     int axis = job->node->attention.axis;
-    int64_t step = queries_per_panel(job->node, job->box), end = job->box->axis[axis].hi;
+    int64_t end = job->box->axis[axis].hi;
     Box heads = *job->box;
     heads.axis[axis].hi = heads.axis[axis].lo + 1;
     heads.axis[heads.rank - 1].hi = 1;
     Shape head = box_start(&heads);
     do {
-        for (Shape at = head; at.dim[axis] < end; at.dim[axis] += step)
-            fill_panel(job, &scratch, &at, min64(step, end - at.dim[axis]));
+        for (Shape at = head; at.dim[axis] < end; at.dim[axis] += scratch.softmax.width)
+            fill_panel(job, &scratch, &at, min64(queries_per_panel(job->node, end - at.dim[axis]), end - at.dim[axis]));
     } while (next_index(&heads, &head));
     if (!has_narrow_result(job->node)) run_tail(&s->epilogue, job, job->box, scratch.registers);
     return true;

@@ -1,6 +1,7 @@
 /* Constant weights that all rows share are packed once. Any other right operand is packed a part at a time.
- * Variant 1 skips zeros. */
+ * Variant 1 skips zeros, and `strassen` saves an eighth of the products. */
 #include "backend/solvers/sparse.h"
+#include "backend/solvers/strassen.h"
 
 typedef struct {
     Epilogue epilogue;
@@ -9,14 +10,10 @@ typedef struct {
 } Matmul;
 
 typedef struct {
-    float *spare;
+    float *spare, *sums;
+    bool *notes;
     void *registers;
 } Scratch;
-
-static Scratch scratch_for(const Matmul *m, Workspace *workspace) {
-    float *spare = m->is_packed ? NULL : TAKE(workspace, float, spare_floats(&m->panels));
-    return (Scratch){spare, take_registers(&m->epilogue, workspace)};
-}
 
 static int64_t rows_per_block(const Matmul *m, const Box *box) {
     enum { ROWS_PER_PACKING = 512 };
@@ -24,11 +21,32 @@ static int64_t rows_per_block(const Matmul *m, const Box *box) {
     return m->is_shared ? rows : min64(rows, length(box->axis[box->rank - 2]));
 }
 
+/* Blocks keep to the grain. */
+static Blocks first_rows(const Node *node, const Box *box, int64_t rows) {
+    Blocks blocks = first_block(box, rows);
+    Span *span = &blocks.block.axis[blocks.axis];
+    blocks.step = round_up(blocks.step, node->offer->grain.dim[blocks.axis]);
+    span->hi = min64(span->lo + blocks.step, box->axis[blocks.axis].hi);
+    return blocks;
+}
+
+static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspace) {
+    const Matmul *m = state_of(node);
+    int64_t rows = min64(rows_per_block(m, box), rows_of(box)), depth = last_extent(node->in[0]);
+    int64_t notes = count_notes(&m->panels, rows, depth);
+    Scratch scratch = {m->is_packed ? NULL : TAKE(workspace, float, spare_floats(&m->panels))};
+    if (notes && depth > depth_per_call(&m->panels)) scratch.sums = TAKE(workspace, float, rows * m->panels.width);
+    scratch.notes = notes ? TAKE(workspace, bool, notes) : NULL;
+    scratch.registers = take_registers(&m->epilogue, workspace);
+    return scratch;
+}
+
 static Cost cost(const Node *node, const Box *box) {
     const Matmul *m = state_of(node);
     Workspace workspace = {0};
-    scratch_for(m, &workspace);
-    double seconds = multiply_seconds(node, box, &m->panels, 1) + tail_seconds(&m->epilogue, box);
+    scratch_for(node, box, &workspace);
+    double share = (double)last_extent(node->in[0]) / (double)m->panels.depth;
+    double seconds = multiply_seconds(node, box, &m->panels, share) + tail_seconds(&m->epilogue, box);
     double vectors = (double)m->panels.depth * (double)ceil_div(length(columns_of(box)), m->panels.kernels->lanes);
     if (!m->is_packed) seconds += CYCLE * 4 * vectors * (double)ceil_div(rows_of(box), rows_per_block(m, box));
     return (Cost){seconds, workspace.bytes};
@@ -37,21 +55,52 @@ static Cost cost(const Node *node, const Box *box) {
 static bool run(const Job *job) {
     enum { FEWEST_FINISHED = 4096 }; /* elements at a time, for which small matrices are taken together */
     const Matmul *m = state_of(job->node);
-    Scratch scratch = scratch_for(m, &(Workspace){job->scratch});
-    int64_t rows = rows_per_block(m, job->box);
-    Blocks batches = first_block(job->box, max64(rows, FEWEST_FINISHED / length(columns_of(job->box))));
+    Scratch scratch = scratch_for(job->node, job->box, &(Workspace){job->scratch});
+    int64_t rows = rows_per_block(m, job->box), first = job->node->piece.depth;
+    LeftOperand left = {job->in,
+                        .taps = 1,
+                        .notes = scratch.notes,
+                        .sums = scratch.sums,
+                        .first_column = job->node->piece.column,
+                        .depth = {first, first + last_extent(job->node->in[0])}};
+    Blocks batches = first_rows(job->node, job->box, max64(rows, FEWEST_FINISHED / length(columns_of(job->box))));
     do {
-        Blocks blocks = first_block(&batches.block, rows);
-        do
-            multiply_block(job, &blocks.block, &m->panels, &m->epilogue, &(LeftOperand){job->in, .taps = 1},
-                           scratch.spare);
+        Blocks blocks = first_rows(job->node, &batches.block, rows);
+        do multiply_block(job, &blocks.block, &m->panels, &m->epilogue, &left, scratch.spare);
         while (next_block(&blocks));
         run_tail(&m->epilogue, job, &batches.block, scratch.registers);
     } while (next_block(&batches));
     return true;
 }
 
-static const char *propose(const Problem *problem, Proposal *proposal) {
+/* Rows are paired along their last long axis, unless that would leave too many of them single. */
+static Shape pair_grain(const Node *node, int64_t columns) {
+    enum { SHORTEST_ODD_LINE = 7 };
+    Shape grain = row_grain(node, columns);
+    int axis = node->shape.rank - 2;
+    while (axis > 0 && node->shape.dim[axis] == 1) axis--;
+    if (node->shape.dim[axis] % 2 == 0 || node->shape.dim[axis] >= SHORTEST_ODD_LINE) grain.dim[axis] = 2;
+    return grain;
+}
+
+/* Only an epilogue that adds and does nothing else can come before the last of the terms. */
+static void allow_pieces(Pool *pool, Offer *offer) {
+    Matmul later = *(const Matmul *)offer->state;
+    if (!later.is_packed) return;
+    offer->depth_cut = depth_per_call(&later.panels);
+    if (later.epilogue.tail || later.epilogue.lo > -INFINITY || later.epilogue.hi < INFINITY) return;
+    later.epilogue.bias = -1;
+    later.epilogue.addend = 2;
+    Offer *continuation = pool_copy(pool, offer, 1, sizeof *offer);
+    continuation->state = pool_copy(pool, &later, 1, sizeof later);
+    continuation->overwrites = overwritable_addend(&later.epilogue);
+    offer->continuation = continuation;
+}
+
+typedef const char *OfferPack(const Problem *problem, Panels *panels, Proposal *proposal);
+
+/* `offer_own_pack` is that of a special kernel, or NULL. */
+static const char *offer_matmul(const Problem *problem, OfferPack *offer_own_pack, Proposal *proposal) {
     const Node *node = problem->node, *b = node->in[1];
     const Kernels *kernels = problem->cpu->kernels;
     if (b->dtype != SNUG_F32) return "is not in f32";
@@ -67,18 +116,32 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
                          .width = panel_width(kernels, last_extent(node))};
     m->is_shared = volume(&b->shape) == m->panels.depth * m->panels.columns;
     m->is_packed = m->is_shared && b->constant;
-    if (problem->variant) {
-        const char *why_not =
-            m->is_packed ? offer_sparse_pack(problem, &m->panels, proposal) : "has no constant weights";
+    if (offer_own_pack) {
+        const char *why_not = m->is_packed ? offer_own_pack(problem, &m->panels, proposal) : "has no constant weights";
         if (why_not) return why_not;
         proposal->dense_inputs = 1;
+    } else if (m->is_packed && suits_strassen(problem, &m->panels)) {
+        /* The same pack, so that a shape of few rows shares it with the others. */
+        offer_strassen_pack(problem, &m->panels, proposal);
+        m->panels.kernel = NULL;
     } else if (m->is_packed) {
         offer_pack(&m->panels, m->panels.width, proposal);
     }
-    set_offer(proposal, row_grain(node, kernels->lanes), cost, run, m);
+    bool pairs_rows = offer_own_pack == offer_strassen_pack;
+    set_offer(proposal, pairs_rows ? pair_grain(node, m->panels.width) : row_grain(node, kernels->lanes), cost, run, m);
     const char *why_not = plan_epilogue(problem, true, &m->epilogue);
     proposal->offer.overwrites = overwritable_addend(&m->epilogue);
+    allow_pieces(problem->pool, &proposal->offer);
     return why_not;
 }
 
+static const char *propose(const Problem *problem, Proposal *proposal) {
+    return offer_matmul(problem, problem->variant ? offer_sparse_pack : NULL, proposal);
+}
+
+static const char *propose_strassen(const Problem *problem, Proposal *proposal) {
+    return offer_matmul(problem, offer_strassen_pack, proposal);
+}
+
 const Solver matmul_solver = {"gemm", PRIM_MATMUL, .variants = 2, .propose = propose};
+const Solver strassen_solver = {"strassen", PRIM_MATMUL, .variants = 1, .propose = propose_strassen};

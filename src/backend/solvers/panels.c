@@ -2,9 +2,6 @@
 
 #include <math.h>
 
-#include "backend/solvers/sparse.h"
-
-/* The part of the depth that one call sums. It is fixed, because the rounding depends on it. */
 enum { DEPTH_BLOCK = 256, PACKED_DEPTH_BLOCK = 512 };
 
 static int64_t depth_block(const Panels *p) { return p->size ? PACKED_DEPTH_BLOCK : DEPTH_BLOCK; }
@@ -77,110 +74,116 @@ void replace_pack(Panels *p, int64_t size, bool (*run)(const Job *job), const vo
 /* Enough to spread the cost of a block, and of reading large weights again, and few enough to stay in cache. */
 int64_t block_rows(const Panels *p) {
     enum { FEWEST_ROWS = 256, BLOCK_FLOATS = 32 << 10 };
-    return p->sparse_depth ? SPARSE_ROWS : max64(BLOCK_FLOATS / ((p->depth + p->columns) * p->groups), FEWEST_ROWS);
+    if (p->kernel && p->kernel->block_rows) return p->kernel->block_rows;
+    return max64(BLOCK_FLOATS / ((p->depth + p->columns) * p->groups), FEWEST_ROWS);
 }
 
 int64_t spare_floats(const Panels *p) { return min64(p->depth, DEPTH_BLOCK) * p->width; }
 
-static int64_t depth_per_call(const Panels *p) {
-    return p->sparse_depth ? p->sparse_depth : ceil_div(p->depth, ceil_div(p->depth, depth_block(p)));
+int64_t depth_per_call(const Panels *p) {
+    enum { WIDEST_PANEL = 64 }; /* so that the step before can be cut at the same place */
+    if (p->kernel) return p->call_depth;
+    return min64(round_up(ceil_div(p->depth, ceil_div(p->depth, depth_block(p))), WIDEST_PANEL), p->depth);
 }
 
-static int64_t taps_per_call(const Panels *p) { return p->sparse_depth ? 1 : max64(depth_block(p) / p->depth, 1); }
+static int64_t taps_per_call(const Panels *p) { return p->kernel ? 1 : max64(depth_block(p) / p->depth, 1); }
 
-/* One panel times one part of the depth. */
-typedef struct {
-    Gemm gemm;
-    int64_t column, tap, depth; /* where it starts; the depth counts that of earlier groups */
-    bool is_first, is_last, keeps_zeros;
-} Part;
+int64_t count_notes(const Panels *p, int64_t rows, int64_t depth) {
+    return p->kernel && p->kernel->keeps_notes ? rows * ceil_div(depth, p->call_depth) : 0;
+}
 
 /* Changes the structures in place: copying one that was just written waits for all of the last tile's stores. */
 static void multiply_runs(const Job *job, Runs *runs, const Panels *p, const Epilogue *epilogue,
-                          const LeftOperand *left, Part *part) {
-    Gemm *gemm = &part->gemm;
+                          const LeftOperand *left, PanelCall *call) {
+    Gemm *gemm = &call->gemm;
     int last = runs->at.rank - 1;
     int64_t row = 0;
     do {
         if (left->matrix) {
-            runs->at.dim[last] = part->depth;
-            gemm->a = floats_at(left->matrix, offset_at(left->matrix, &runs->at) + part->tap * left->tap_stride);
+            runs->at.dim[last] = call->depth;
+            gemm->a = floats_at(left->matrix, offset_at(left->matrix, &runs->at) + call->tap * left->tap_stride);
         } else {
-            gemm->rows = left->rows + part->tap * left->tap_stride + row;
-            gemm->a_row = part->depth;
+            gemm->rows = left->rows + call->tap * left->tap_stride + row;
+            gemm->a_row = call->depth;
         }
-        runs->at.dim[last] = part->column;
-        gemm->c = floats_at(job->out, offset_at(job->out, &runs->at));
-        if (part->is_first)
-            gemm->finish = finish_at(epilogue, job, &runs->at, runs->axis);
-        else
-            gemm->finish = (Finish){NULL, gemm->c, gemm->c_row};
-        gemm->finish.lo = part->is_last ? epilogue->lo : -INFINITY;
-        gemm->finish.hi = part->is_last ? epilogue->hi : INFINITY;
+        runs->at.dim[last] = call->column;
+        bool is_apart = left->sums && !call->is_last;
+        float *result = floats_at(job->out, offset_at(job->out, &runs->at));
+        float *sums = left->sums ? left->sums + row * p->width : result;
+        int64_t sums_row = left->sums ? p->width : job->out->strides[runs->axis];
+        gemm->c = is_apart ? sums : result;
+        gemm->c_row = is_apart ? sums_row : job->out->strides[runs->axis];
+        gemm->finish =
+            call->is_first ? finish_at(epilogue, job, &runs->at, runs->axis) : (Finish){NULL, sums, sums_row};
+        gemm->finish.lo = call->is_last ? epilogue->lo : -INFINITY;
+        gemm->finish.hi = call->is_last ? epilogue->hi : INFINITY;
         if (left->lookahead) take_portion(left->lookahead, gemm);
-        p->sparse_depth ? p->kernels->sparse_gemm(gemm, part->keeps_zeros) : p->kernels->gemm(gemm);
+        p->kernel ? p->kernel->multiply(p, call) : p->kernels->gemm(gemm);
+        if (call->notes) call->notes += runs->rows;
         if (gemm->upcoming) gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
         row += runs->rows;
     } while (next_run(runs));
 }
 
-static void pack_part(const Job *job, const Panels *p, Shape at, Part *part, float *spare) {
+static void pack_part(const Job *job, const Panels *p, Shape at, PanelCall *call, float *spare) {
     const Tensor *b = &job->in[1];
-    at.dim[p->depth_axis] = part->depth;
-    at.dim[p->column_axis] = part->column;
-    if (part->gemm.n % p->kernels->lanes) memset(spare, 0, spare_floats(p) * sizeof *spare);
+    at.dim[p->depth_axis] = call->depth;
+    at.dim[p->column_axis] = call->column;
+    if (call->gemm.n % p->kernels->lanes) memset(spare, 0, spare_floats(p) * sizeof *spare);
     p->kernels->copy(&(Matrix){spare, p->width, 1},
                      &(Matrix){floats_at(b, offset_at(b, &at)), b->strides[p->depth_axis], b->strides[p->column_axis]},
-                     part->gemm.depth, part->gemm.n);
-    part->gemm.b = spare;
+                     call->gemm.depth, call->gemm.n);
+    call->gemm.b = spare;
 }
 
 void multiply_block(const Job *job, const Box *block, const Panels *p, const Epilogue *epilogue,
                     const LeftOperand *left, float *spare) {
     Tensor stepped[] = {*job->out, epilogue->addend < 0 ? *job->out : job->in[epilogue->addend],
                         left->matrix ? *left->matrix : *job->out};
-    Runs runs = (left->matrix ? first_long_run : first_run)(block, stepped, COUNT(stepped));
+    Runs runs = (left->matrix && !left->notes ? first_long_run : first_run)(block, stepped, COUNT(stepped));
     int64_t n_runs = box_volume(&runs.rest), depth_step = depth_per_call(p), tap_step = taps_per_call(p);
-    bool is_thin = p->sparse_depth && rows_of(block) <= THIN_ROWS;
-    Part part = {.gemm = {.m = runs.rows,
-                          .a_tap = left->tap_stride,
-                          .a_step = 1,
-                          .b_step = p->width,
-                          .c_row = job->out->strides[runs.axis]}};
+    bool is_thin = p->kernel && rows_of(block) <= p->kernel->thin_rows;
+    Span depth = length(left->depth) ? left->depth : (Span){0, p->depth};
+    PanelCall call = {.gemm = {.m = runs.rows, .a_tap = left->tap_stride, .a_step = 1, .b_step = p->width}, job, &runs};
     if (left->matrix) {
-        part.gemm.a_row = left->matrix->strides[runs.axis];
-        part.gemm.a_step = left->matrix->strides[block->rank - 1];
+        call.gemm.a_row = left->matrix->strides[runs.axis];
+        call.gemm.a_step = left->matrix->strides[block->rank - 1];
     }
-    for (part.column = columns_of(block).lo; part.column < columns_of(block).hi; part.column += part.gemm.n) {
-        int64_t group = part.column / p->columns, within = part.column % p->columns;
+    for (call.column = columns_of(block).lo; call.column < columns_of(block).hi; call.column += call.gemm.n) {
+        int64_t group = call.column / p->columns, within = (call.column + left->first_column) % p->columns;
         int64_t panel =
             job->in[1].offset + (group * panels_per_group(p) + within / p->width) * p->size + within % p->width;
-        part.gemm.n =
-            min64(min64(p->width - within % p->width, p->columns - within), columns_of(block).hi - part.column);
-        part.keeps_zeros = p->sparse_depth && must_keep_zeros(p, floats_at(&job->in[1], panel - within % p->width));
-        for (part.tap = 0; part.tap == 0 || part.tap < left->taps; part.tap += tap_step) {
-            for (int64_t k = 0; k < p->depth; k += depth_step) {
-                part.depth = group * p->depth + k;
-                part.gemm.taps = min64(tap_step, left->taps - part.tap);
-                part.gemm.depth = min64(depth_step, p->depth - k);
-                part.is_first = part.tap == 0 && k == 0;
-                part.is_last = part.tap + tap_step >= left->taps && k + depth_step >= p->depth;
+        call.gemm.n =
+            min64(min64(p->width - within % p->width, p->columns - within), columns_of(block).hi - call.column);
+        call.panel = spare ? NULL : floats_at(&job->in[1], panel - within % p->width);
+        call.is_in_first_panel = call.column == columns_of(block).lo;
+        call.notes = left->notes;
+        for (call.tap = 0; call.tap == 0 || call.tap < left->taps; call.tap += tap_step) {
+            for (int64_t k = depth.lo; k < depth.hi; k += depth_step) {
+                call.depth = group * p->depth + k - depth.lo;
+                call.depth_in_panel = k;
+                call.gemm.taps = min64(tap_step, left->taps - call.tap);
+                call.gemm.depth = min64(depth_step, depth.hi - k);
+                call.is_first = call.tap == 0 && k == depth.lo;
+                call.is_last = call.tap + tap_step >= left->taps && k + depth_step >= depth.hi;
                 if (spare) {
-                    pack_part(job, p, runs.at, &part, spare);
+                    pack_part(job, p, runs.at, &call, spare);
                 } else {
-                    int64_t floats = part.gemm.taps * part.gemm.depth * p->width;
-                    part.gemm.b =
-                        floats_at(&job->in[1], panel + ((left->first_tap + part.tap) * p->depth + k) * p->width);
-                    part.gemm.upcoming = part.gemm.b + floats;
-                    part.gemm.upcoming_bytes = is_thin ? 0 : floats * (int64_t)sizeof(float) / n_runs;
+                    int64_t floats = call.gemm.taps * call.gemm.depth * p->width;
+                    call.gemm.b =
+                        floats_at(&job->in[1], panel + ((left->first_tap + call.tap) * p->depth + k) * p->width);
+                    call.gemm.upcoming = call.is_last && length(depth) < p->depth
+                                             ? call.panel + p->size + depth.lo * p->width
+                                             : call.gemm.b + floats;
+                    call.gemm.upcoming_bytes = is_thin ? 0 : floats * (int64_t)sizeof(float) / n_runs;
                 }
-                multiply_runs(job, &runs, p, epilogue, left, &part);
+                multiply_runs(job, &runs, p, epilogue, left, &call);
             }
         }
     }
 }
 
-static double panel_cycles(const Kernels *kernels, int64_t rows, int64_t columns, int64_t depth) {
+double plain_cycles(const Kernels *kernels, int64_t rows, int64_t columns, int64_t depth) {
     enum { LATENCY = 4, PER_TILE = 20, PER_CALL = 50 };
     int64_t vectors = ceil_div(columns, kernels->lanes), tiles = ceil_div(rows, kernels->tile_rows[vectors]);
     double sums = (double)(rows * vectors), loads = (double)(rows + tiles * (vectors + 1));
@@ -190,8 +193,13 @@ static double panel_cycles(const Kernels *kernels, int64_t rows, int64_t columns
 
 double gemm_cycles(const Kernels *kernels, int64_t rows, int64_t columns, int64_t width, int64_t depth) {
     int64_t whole = columns / width, rest = columns % width;
-    return (double)whole * panel_cycles(kernels, rows, width, depth) +
-           (rest ? panel_cycles(kernels, rows, rest, depth) : 0);
+    return (double)whole * plain_cycles(kernels, rows, width, depth) +
+           (rest ? plain_cycles(kernels, rows, rest, depth) : 0);
+}
+
+static double call_cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
+    if (!columns) return 0;
+    return p->kernel ? p->kernel->cycles(p, rows, columns, depth) : plain_cycles(p->kernels, rows, columns, depth);
 }
 
 double multiply_seconds(const Node *node, const Box *box, const Panels *p, double taps) {
@@ -203,8 +211,8 @@ double multiply_seconds(const Node *node, const Box *box, const Panels *p, doubl
     int64_t depth = (int64_t)ceil(taps * (double)p->depth);
     int64_t parts = max64(ceil_div(depth, min64(p->depth, depth_per_call(p)) * taps_per_call(p)), 1);
     double calls = (double)rows / (double)run * (double)(groups * parts);
-    double cycles =
-        calls * (p->sparse_depth ? sparse_cycles(p, run, columns / groups, ceil_div(depth, parts))
-                                 : gemm_cycles(p->kernels, run, columns / groups, p->width, ceil_div(depth, parts)));
+    int64_t whole = columns / groups / p->width, rest = columns / groups % p->width;
+    depth = ceil_div(depth, parts);
+    double cycles = calls * ((double)whole * call_cycles(p, run, p->width, depth) + call_cycles(p, run, rest, depth));
     return CYCLE * ((double)(PER_BLOCK * blocks) + cycles);
 }

@@ -45,8 +45,14 @@ static double share_inside(const Node *node) {
     double share = 1;
     for (int i = 0; node->prim == PRIM_CONV && node->conv.direction == CONV_FORWARD && i < node->shape.rank - 2; i++) {
         Taps taps = node->conv.taps[i];
-        if (taps.stride == 1 && taps.size == 3 && taps.pad == taps.dilation)
-            share *= 1 - 2 * fmin((double)taps.pad / (double)node->shape.dim[i + 1], 1) / 3;
+        int64_t outputs = node->shape.dim[i + 1], inputs = node->in[0]->shape.dim[i + 1];
+        double inside = 0;
+        for (int64_t tap = 0; tap < taps.size; tap++) {
+            int64_t first = tap * taps.dilation - taps.pad;
+            inside += (double)(clamp64(ceil_div(inputs - first, taps.stride), 0, outputs) -
+                               clamp64(ceil_div(-first, taps.stride), 0, outputs));
+        }
+        share *= inside / (double)taps.size / (double)outputs;
     }
     return share;
 }
@@ -63,8 +69,21 @@ static bool run_pack(const Job *job) {
     return true;
 }
 
+/* Zero times an infinity or NaN is NaN, so a panel that has one skips nothing. Its last float tells. */
+static void multiply(const Panels *p, const PanelCall *call) {
+    p->kernels->sparse_gemm(&call->gemm, !isfinite(call->panel[p->size - 1]));
+}
+
+static double cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
+    enum { LATENCY = 4, PER_ROW = 22, PER_CALL = 60 };
+    double vectors = (double)ceil_div(columns, p->kernels->lanes);
+    double per_term = 1.06 * fmax((vectors + 1) / 2, LATENCY), filling = 2.2 * vectors * (double)depth;
+    return (double)rows * (p->density * (double)depth * per_term + vectors + PER_ROW) + filling + PER_CALL;
+}
+
 const char *offer_sparse_pack(const Problem *problem, Panels *p, Proposal *proposal) {
-    enum { USUAL_VECTORS = 8, LONGEST_SUM = 16384 };
+    enum { USUAL_VECTORS = 8, LONGEST_SUM = 16384, THIN_ROWS = 2 };
+    static const PanelKernel kernel = {multiply, cycles, SPARSE_ROWS, THIN_ROWS};
     if (p->taps * p->depth > LONGEST_SUM) return "has sums too long to add up in parts of 64";
 
     int64_t lanes = p->kernels->lanes, vectors = ceil_div(p->columns, lanes);
@@ -72,21 +91,11 @@ const char *offer_sparse_pack(const Problem *problem, Panels *p, Proposal *propo
     offer_pack(p, ceil_div(vectors, ceil_div(vectors, most)) * lanes, proposal);
     replace_pack(p, p->size + SNUG_ALIGNMENT / (int64_t)sizeof(float), run_pack, p, proposal);
     int64_t fitting = problem->cpu->machine.nearest_cache * 5 / 6 / bytes_of(SNUG_F32, p->width);
-    p->sparse_depth = min64(round_down(fitting, lanes), SPARSE_DEPTH);
+    proposal->pack.variant = WITH_TOTAL;
+    p->kernel = &kernel;
+    p->call_depth = min64(round_down(fitting, lanes), SPARSE_DEPTH);
     p->density = expected_density(problem->node->in[0]) * share_inside(problem->node);
     if (volume(&problem->node->shape) <= THIN_ROWS * last_extent(problem->node))
         proposal->unread_weights = (1 - p->density) / 2;
     return NULL;
-}
-
-static double panel_cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
-    enum { LATENCY = 4, PER_ROW = 22, PER_CALL = 60 };
-    double vectors = (double)ceil_div(columns, p->kernels->lanes);
-    double per_term = 1.06 * fmax((vectors + 1) / 2, LATENCY), filling = 2.2 * vectors * (double)depth;
-    return (double)rows * (p->density * (double)depth * per_term + vectors + PER_ROW) + filling + PER_CALL;
-}
-
-double sparse_cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
-    int64_t whole = columns / p->width, rest = columns % p->width;
-    return (double)whole * panel_cycles(p, rows, p->width, depth) + (rest ? panel_cycles(p, rows, rest, depth) : 0);
 }

@@ -159,7 +159,11 @@ static bool is_output_in_planes(const Planner *p, const Node *step, int axis) {
            step->strides.dim[axis] * step->shape.dim[axis] >= SMALLEST_PLANE;
 }
 
+static bool has_limit(const Planner *p) { return p->options.arena_limit || p->options.memory_limit; }
+
+/* Bands of a piece would save little more, so only a limit makes them worth trying. */
 static bool can_be_banded(const Planner *p, const Node *step, const Node *last, int axis) {
+    if (step->is_piece && !has_limit(p)) return false;
     if (step->shape.rank < axis + 2 || step->prim == PRIM_PACK || dtypes[step->dtype].bits < 8) return false;
     if (alias_of(p, step)->aligned_axes <= axis && !is_output_in_planes(p, step, axis)) return false;
     for (int outer = 0; outer < axis; outer++)
@@ -285,8 +289,7 @@ static bool is_worth_trying(const Planner *p, const Node *last, Banding banding)
 
 /* Once its bands are far too large for any cache, a longer chain is no faster. It may still be smaller. */
 static bool is_futile(const Search *search, const Growth *g) {
-    const PlanOptions *options = &search->planner->options;
-    return !options->arena_limit && !options->memory_limit &&
+    return !has_limit(search->planner) &&
            g->working_set > max64(2 * search->machine->shared_cache, search->across[g->chain.first]);
 }
 
@@ -330,7 +333,7 @@ Chains find_chains(Pool *pool, const Planner *p) {
     for (int end = 1; end <= count; end++) {
         search.across[end] += search.across[end - 1];
         add_single(&search, end - 1);
-        if (!p->options.no_chains) add_chains(&search, end);
+        if (!p->options.no_chains && (has_limit(p) || !p->main.steps[end - 1]->is_piece)) add_chains(&search, end);
     }
     return search.found;
 }

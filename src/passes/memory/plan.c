@@ -149,6 +149,7 @@ static bool is_tiny(const Planner *p) {
 
 Plan *plan_memory(Graph *g, const PlanOptions *options) {
     schedule(g);
+    if (!options->no_chains) divide_products(g);
     Planner planner = {g, *options};
     find_aliases(&planner, g);
     if (is_tiny(&planner)) planner.options.machine.threads = 1;

@@ -1,7 +1,12 @@
-/* What the memory passes share. plan.c runs them: schedule, alias, chain, cover, bands, buffers, tasks, place. */
+/* What the memory passes share. plan.c runs them: schedule, divide, alias, chain, cover, bands, buffers, tasks, place.
+ */
 #pragma once
 
 #include "passes/passes.h"
+
+/* ---- divide.c: MLPs and attention, a piece of their width at a time ---- */
+
+void divide_products(Graph *g);
 
 /* ---- alias.c: which values share bytes ---- */
 

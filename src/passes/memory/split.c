@@ -44,6 +44,8 @@ Traffic traffic_of(const Node *step, const Box *box) {
         Box needed = needed_box(step, i, box);
         int64_t bytes = bytes_moved(step->in[i], &needed);
         if (step->prim == PRIM_GATHER && i == 0) bytes = min64(bytes, picked_bytes(step, box));
+        if (step->prim == PRIM_MATMUL && i == WEIGHTS && step->piece.whole_depth)
+            bytes = bytes / step->piece.whole_depth * last_extent(step->in[0]);
         *(step->in[i]->constant ? &traffic.weights : &traffic.activations) += bytes;
     }
     return traffic;

@@ -17,6 +17,9 @@ INLINE vf32 vsqrt(vf32 x) { return _mm512_sqrt_ps(x); }
 INLINE vf32 vround(vf32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 INLINE bool all_finite(vf32 x) { return _mm512_cmp_ps_mask(x * 0, x * 0, _CMP_UNORD_Q) == 0; }
 
+/* Additions do not compete with multiply-adds. */
+#define HAS_SPARE_ADDERS __builtin_cpu_is("amd")
+
 #define HAS_LANE_BITS
 INLINE uint32_t nonzero_lanes(vf32 x) { return _mm512_cmp_ps_mask(x, (vf32){0}, _CMP_NEQ_UQ); }
 
