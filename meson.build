@@ -2,6 +2,7 @@ project('snug', 'c', version: '0.1.0', meson_version: '>=0.61',
         default_options: ['c_std=gnu11', 'buildtype=release', 'warning_level=2'])
 
 cc = meson.get_compiler('c')
+fs = import('fs')
 add_project_arguments('-D_GNU_SOURCE', '-ffp-contract=fast', '-fno-math-errno', '-Wshadow', '-Wvla',
                       '-Wno-missing-field-initializers', language: 'c')
 if get_option('b_sanitize') != 'none'
@@ -17,6 +18,18 @@ nanopb = cc.find_library('protobuf-nanopb', has_headers: 'pb_decode.h')
 cc.has_header('uthash.h', required: true)
 cc.has_header('xxhash.h', required: true)
 
+# Likewise for CUDA, so that the same binary runs without it. The toolkit is found by its compiler.
+wants_cuda = get_option('cuda').disable_auto_if(meson.is_cross_build())
+nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: wants_cuda)
+has_cuda = nvcc.found()
+cuda = []
+if has_cuda
+  cuda = declare_dependency(compile_args: '-idirafter' + fs.parent(fs.parent(nvcc.full_path())) / 'include')
+  foreach header : ['cuda.h', 'nvrtc.h', 'cublasLt.h', 'cudnn_graph.h']
+    has_cuda = has_cuda and cc.has_header(header, dependencies: cuda, required: wants_cuda)
+  endforeach
+endif
+
 sources = []
 kernels = []
 subdir('src/base')
@@ -28,7 +41,7 @@ subdir('src/api')
 
 # The tool and the tests also use the library's internals.
 internals = static_library('snug_internals', sources, include_directories: includes,
-                           dependencies: [dependencies, nanopb, openblas], link_whole: kernels,
+                           dependencies: [dependencies, nanopb, openblas, cuda], link_whole: kernels,
                            gnu_symbol_visibility: 'hidden', pic: true)
 snug_internal = declare_dependency(include_directories: includes, dependencies: dependencies, link_with: internals)
 

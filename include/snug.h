@@ -153,6 +153,8 @@ typedef enum {
     SNUG_PLANNER_NONE,     /* no reuse, for debugging */
 } snug_planner;
 
+typedef enum { SNUG_CPU, SNUG_CUDA } snug_device;
+
 typedef struct {
     void *(*allocate)(void *context, size_t bytes, size_t alignment);
     void (*release)(void *context, void *memory, size_t bytes);
@@ -178,7 +180,11 @@ typedef struct {
     bool flush_subnormals;    /* runs take them for zero, on every thread: some processors are slow on them */
     const char *solver;       /* forces this solver on every op that it accepts */
     const char *isa;          /* caps the instruction set: avx512, avx2, neon or baseline; default: $SNUG_ISA */
-    snug_allocator allocator; /* supplies the persistent block and the arenas */
+    snug_allocator allocator; /* supplies the persistent block and the arenas, in the memory of the device */
+    snug_device device;       /* see docs/cuda.md; there, `isa` is sm_80 or sm_90 */
+    int gpu;                  /* CUDA's number for it */
+    bool tf32;                /* a GPU may round the operands of f32 products to 11 bits */
+    bool atomics;             /* a GPU may add the parts of a sum in any order, so bits may differ from run to run */
 } snug_options;
 
 /* Compiles `graph` for the shapes it declares. The program keeps no pointer into `graph`. NULL `options` means the
@@ -235,6 +241,16 @@ SNUG_API snug_status snug_bind(snug_program *program, const void *const *inputs,
 SNUG_API snug_status snug_execute(const snug_program *program, const void *const *inputs, void *const *outputs,
                                   void *arena, snug_error *error);
 
+/* On a GPU, snug_execute is snug_enqueue on the default stream, and then snug_wait.
+ *
+ * This puts a run on `stream`, a cudaStream_t, and returns. The arena is device memory. So should the tensors be,
+ * aligned to 16 bytes: any other is copied through a buffer that the program allocates when it first needs it. An index
+ * that is out of range is reported by a later call. On the CPU, it runs at once. */
+SNUG_API snug_status snug_enqueue(const snug_program *program, const void *const *inputs, void *const *outputs,
+                                  void *arena, void *stream, snug_error *error);
+
+SNUG_API snug_status snug_wait(const snug_program *program, void *stream, snug_error *error);
+
 /* ---- Dumps: see docs/dump.md ---- */
 
 /* All zeros means the plan as text. */
@@ -260,7 +276,8 @@ SNUG_API void snug_text_free(char *text);
 
 /* ---- Tuning ---- */
 
-/* A distinct convolution of the graph, once all its candidates are timed. Solvers are named as in snug_options. */
+/* A distinct convolution of the graph, or on a GPU a matmul too, once all its candidates are timed. Solvers are named
+ * as in snug_options. */
 typedef struct {
     const char *op, *problem;
     int count; /* of the steps that have this problem */

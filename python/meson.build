@@ -1,6 +1,7 @@
 python = import('python').find_installation(pure: false)
 python.install_sources(
   'snug/__init__.py',
+  'snug/_cuda.py',
   'snug/_graph.py',
   'snug/_library.py',
   'snug/_plan.py',

@@ -15,7 +15,7 @@ IS_SANITIZED = TOOL.exists() and b"__asan_init" in TOOL.read_bytes()
 
 # Python cannot load a sanitized library.
 os.environ["SNUG_LIBRARY"] = str(TOOL.parent.parent / "libsnug.so")
-collect_ignore = ["test_python.py", "test_torch.py", "test_torch_ops.py"] if IS_SANITIZED else []
+collect_ignore = ["test_python.py", "test_torch.py", "test_torch_ops.py", "test_torch_cuda.py"] if IS_SANITIZED else []
 
 
 @pytest.fixture

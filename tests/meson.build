@@ -31,6 +31,10 @@ if not cmocka.found()
   subdir_done()
 endif
 
+if has_cuda
+  subdir('emulator')
+endif
+
 environment = ['CMOCKA_MESSAGE_OUTPUT=TAP', 'OMP_WAIT_POLICY=passive', 'SNUG_TUNING_DB=']
 
 # Resident memory would be the sanitizer's or the emulator's, and an emulator keeps a record of each page of a mapping.

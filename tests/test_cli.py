@@ -46,7 +46,7 @@ def test_wrong_usage(snug, arguments, message):
     [
         (["missing.onnx"], "missing.onnx: cannot open"),
         (["."], "Is a directory"),
-        ([DEMO, "--device", "cuda"], "no CUDA"),
+        ([DEMO, "--device", "cuda"], "cannot use CUDA"),
         ([DEMO, "--input", "0=missing.npy"], "missing.npy: cannot open"),
         ([DEMO, "--shape", "image=1x2"], "no input 'image'"),
         ([DEMO, "--output-dir", DEMO / "inside"], "Not a directory"),

@@ -1,5 +1,6 @@
-/* Seeded random graphs against the reference. $SNUG_RANDOM_COUNT and $SNUG_RANDOM_SEED choose which. A failing graph
- * is shrunk and saved as random-SEED.json, which snug reads, and `test_random FILE SEED` tries again. */
+/* Seeded random graphs against the reference. $SNUG_RANDOM_COUNT and $SNUG_RANDOM_SEED choose which, and
+ * $SNUG_RANDOM_ON_GPU where. A failing graph is shrunk and saved as random-SEED.json, which snug reads, and
+ * `test_random FILE SEED` tries again. */
 #include "testing.h"
 
 #include <errno.h>
@@ -23,7 +24,7 @@ static int try_graph(const char *path, uint64_t seed) {
     }
     const json_t *graph = path ? parse_lenient_json(pool, map_file(pool, path)) : random_graph(pool, seed);
     Trial trial = start_trial(pool, graph, seed);
-    run_trials(&trial);
+    (getenv("SNUG_RANDOM_ON_GPU") ? run_gpu_trials : run_trials)(&trial);
     pool_free(pool);
     return EXIT_SUCCESS;
 }

@@ -38,13 +38,6 @@ static void page_in(GivenInputs given) {
     }
 }
 
-static double time_run(const Bench *bench) {
-    snug_error error;
-    double start = seconds_now();
-    check(bench->pool, snug_execute(bench->program, bench->inputs, bench->outputs, NULL, &error), &error);
-    return seconds_now() - start;
-}
-
 /* Does what an application would up to its first result, letting go of all that later runs do not need. */
 static void start(Bench *bench, const Args *args, const snug_options *options) {
     Pool *source = pool_child(bench->pool);
@@ -60,14 +53,15 @@ static void start(Bench *bench, const Args *args, const snug_options *options) {
     check(bench->pool, snug_bind(bench->program, bench->inputs, &error), &error);
     pool_free(source);
     bench->outputs = output_buffers(bench->pool, bench->program);
-    time_run(bench);
+    check(bench->pool, snug_execute(bench->program, bench->inputs, bench->outputs, NULL, &error), &error);
     bench->first_result = compiling + (seconds_now() - binding);
 }
 
 static void measure_median(Bench *bench) {
-    double *times = NEW(bench->pool, double, MOST_RUNS), total = 0;
+    double *times = NEW(bench->pool, double, MOST_RUNS), begun = seconds_now(), total = 0;
     while (bench->runs < LEAST_RUNS || (total < bench_seconds && bench->runs < MOST_RUNS)) {
-        total += times[bench->runs++] = time_run(bench);
+        times[bench->runs++] = time_run(bench->pool, bench->program, bench->inputs, bench->outputs, NULL);
+        total = seconds_now() - begun;
         show_progress("timing", (int64_t)(1000 * total / bench_seconds), 1000);
     }
     clear_progress();

@@ -64,7 +64,8 @@ static void prepare_data(Case *c) {
 }
 
 /* Two roundings of one sum to a narrow type may differ by a unit in the last place. */
-static double tolerance(Dtype dtype) {
+static double tolerance(const Case *c, Dtype dtype) {
+    if (dtype == SNUG_F32 && c->options.device != SNUG_CPU && c->options.tf32) dtype = SNUG_F16;
     return dtype == SNUG_F32 ? 1e-5 : dtype == SNUG_F16 ? 0x1p-10 : dtype == SNUG_BF16 ? 0x1p-7 : 0;
 }
 
@@ -80,16 +81,19 @@ static void verify(const Case *c, Result *result) {
             norm += want * want;
         }
         double error = difference == 0 ? 0 : sqrt(difference / norm);
-        result->wrong |= !(error <= tolerance(dtype));
+        result->wrong |= !(error <= tolerance(c, dtype));
         if (!(error <= result->error) && !isnan(result->error)) result->error = error;
     }
 }
 
-static double time_run(const Case *c, const snug_program *program, void *arena) {
-    snug_error error;
-    double start = seconds_now();
-    check(c->pool, snug_execute(program, c->inputs, c->outputs, arena, &error), &error);
-    return seconds_now() - start;
+static void *poisoned_arena(Pool *pool, const snug_program *program) {
+    int64_t bytes = (int64_t)snug_arena_bytes(program);
+    if (!bytes) return NULL;
+    void *arena = memset(allocate_block(pool, &(snug_allocator){0}, bytes), 0xff, bytes);
+    if (!program->gpu) return arena;
+    void *on_gpu = program->gpu->allocate(pool, program->gpu, bytes);
+    program->gpu->copy(pool, program->gpu, on_gpu, arena, bytes);
+    return on_gpu;
 }
 
 /* The first run starts from NaN in the outputs and the arena, and is the one that is verified. */
@@ -102,14 +106,13 @@ static void run_solver(const Case *c, Result *result) {
     if (program->has_constant_inputs) bind_constants(pool, program, c->inputs);
     result->workspace = (int64_t)snug_arena_bytes(program);
     result->packed = (int64_t)snug_persistent_bytes(program);
-    void *arena = allocate_block(pool, &options.allocator, result->workspace);
-    if (arena) memset(arena, 0xff, result->workspace);
+    void *arena = poisoned_arena(pool, program);
     for (int i = 0; i < c->graph->n_outputs; i++) memset(c->outputs[i], 0xff, c->graph->outputs[i].bytes);
-    result->seconds = time_run(c, program, arena);
+    result->seconds = time_run(pool, program, c->inputs, c->outputs, arena);
     if (c->expected) verify(c, result);
     double deadline = seconds_now() + 1;
     for (int64_t left = integer_flag(c->args, "iter", 10, 0, INT32_MAX); left && seconds_now() < deadline; left--)
-        result->seconds = fmin(result->seconds, time_run(c, program, arena));
+        result->seconds = fmin(result->seconds, time_run(pool, program, c->inputs, c->outputs, arena));
     pool_free(pool);
 }
 
@@ -199,11 +202,11 @@ static Result *list_solvers(const Case *c, int *count) {
     const char *wanted = c->options.solver;
     Result *results = NULL;
     const Solver *listed = NULL;
-    for (Candidate k = {0}; next_candidate(&k);) {
+    for (Candidate k = {.on_gpu = preferences.gpu}; next_candidate(&k);) {
         Result r = {candidate_name(pool, k), .chosen = is_offer_of(choice, k)};
         if (wanted ? !is_named(k, wanted) : !r.chosen && (flag(c->args, "chosen") || k.solver->prim != PRIM_CONV))
             continue;
-        r.declined = ask_solver(pool, node, &preferences, k, &(Proposal){0});
+        r.declined = ask_solver(pool, node, &preferences, k, INFINITY, &(Proposal){0});
         if (r.declined && k.solver == listed) continue;
         if (r.declined) r.solver = wanted ? wanted : k.solver->name;
         if (k.solver == listed && results[*count - 1].declined)
@@ -222,7 +225,7 @@ static int run_case(const Args *args, const ConvProblem *problem, int number, in
     set_place(pool, pool_printf(args->pool, "%s", *problem->name ? problem->name : descriptor_of(pool, problem)));
     show_progress("reference", number, total);
     c.graph = conv_graph(pool, problem);
-    if (c.options.solver) check_solver_name(pool, c.options.solver);
+    if (c.options.solver) check_solver_name(pool, c.options.solver, c.options.device != SNUG_CPU);
     prepare_data(&c);
     if (choice_flag(args, "search"))
         tune_source(pool, c.source, c.options, c.inputs, &(snug_tuning_observer){.warning = warn_once});

@@ -8,6 +8,13 @@
 #include "graph/model.h"
 #include "progress.h"
 
+double time_run(Pool *pool, const snug_program *program, const void *const *inputs, void *const *outputs, void *arena) {
+    snug_error error;
+    double seconds = 0;
+    check(pool, time_execution(program, inputs, outputs, arena, &seconds, &error), &error);
+    return seconds;
+}
+
 void warn_once(void *context, const char *warning) {
     (void)context;
     static bool warned;
@@ -106,6 +113,6 @@ snug_program *compile_graph(Pool *pool, const snug_graph *graph, const snug_opti
     check(pool, snug_compile(graph, options, &program, &error), &error);
     pool_defer(pool, free_program, program);
     warn_once(NULL, snug_program_warning(program));
-    if (!options->plan_only) require_memory(pool, bytes_with_ports(pool, program->plan));
+    if (!options->plan_only && !program->gpu) require_memory(pool, bytes_with_ports(pool, program->plan));
     return program;
 }

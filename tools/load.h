@@ -5,6 +5,9 @@
 #include "formats/npy.h"
 #include "options.h"
 
+/* Runs once. On a GPU, the time is that of a replay with the tensors already there. */
+double time_run(Pool *pool, const snug_program *program, const void *const *inputs, void *const *outputs, void *arena);
+
 /* Prints the first of the library's warnings that is not NULL. `context` is not read. */
 void warn_once(void *context, const char *warning);
 

@@ -20,8 +20,10 @@ const Flag compile_flags[] = {
     {"no-chains", NULL, "run each op over its whole tensor"},
     {"flush-subnormals", NULL, "take subnormal floats for zero, which some processors are slow on"},
     {"solver", "NAME", "force this solver on every op that it accepts"},
-    {"isa", "NAME", "cap the instruction set: avx512, avx2, neon or baseline"},
-    {"device", "cpu|cuda", "where to run; only cpu is available"},
+    {"isa", "NAME", "cap the instruction set: avx512, avx2, neon or baseline; sm_90 or sm_80"},
+    {"device", "cpu|cuda", "where to run"},
+    {"tf32", NULL, "let a GPU round the operands of f32 products to 11 bits"},
+    {"atomics", NULL, "let a GPU add the parts of a sum in any order"},
     {NULL},
 };
 
@@ -31,8 +33,6 @@ static int64_t limit_flag(const Args *args, const char *name) {
 }
 
 snug_options compile_options(const Args *args) {
-    if (choice_flag(args, "device"))
-        fail(args->pool, SNUG_UNSUPPORTED, "this build has no CUDA back end: use --device cpu");
     const char *arena_limit = flag(args, "arena-limit");
     return (snug_options){
         .threads = (int)integer_flag(args, "threads", 0, 1, MOST_THREADS),
@@ -44,5 +44,8 @@ snug_options compile_options(const Args *args) {
         .flush_subnormals = flag(args, "flush-subnormals"),
         .solver = flag(args, "solver"),
         .isa = flag(args, "isa"),
+        .device = choice_flag(args, "device"),
+        .tf32 = flag(args, "tf32"),
+        .atomics = flag(args, "atomics"),
     };
 }

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <math.h>
 
+#include "api/program.h"
 #include "formats/ports.h"
 #include "graph/model.h"
 #include "graph/reference.h"
@@ -65,12 +66,12 @@ static const char *file_name(Pool *pool, const char *tensor, size_t port) {
 /* ---- Verification ---- */
 
 /* Two right answers differ by about the rounding of the narrowest type that a float is stored in on the way. */
-static double tolerance_of(const Graph *g) {
+static double tolerance_of(const Graph *g, bool multiplies_tf32) {
     static const double by_type[DTYPE_COUNT] = {
         [SNUG_F16] = 4e-3, [SNUG_BF16] = 3e-2, [SNUG_F8_E4M3] = 6e-2, [SNUG_F8_E5M2] = 1e-1,
         [SNUG_S8] = 2e-2,  [SNUG_U8] = 2e-2,   [SNUG_S4] = 1e-1,      [SNUG_U4] = 1e-1,
     };
-    double tolerance = 1e-4;
+    double tolerance = multiplies_tf32 ? by_type[SNUG_F16] : 1e-4;
     EACH_NODE (node, g)
         if (is_step(node) && node->n_in && is_float(node->in[0]->dtype))
             tolerance = fmax(tolerance, by_type[node->dtype]);
@@ -97,7 +98,7 @@ static void verify(Pool *pool, const snug_graph *graph, const snug_program *prog
     Graph *g = expand(pool, graph);
     void **expected = output_buffers(pool, program);
     reference_run(g, inputs, expected);
-    double tolerance = tolerance_of(g), worst = 0;
+    double tolerance = tolerance_of(g, program->gpu && program->options.tf32), worst = 0;
     for (size_t i = 0; i < snug_output_count(program); i++) {
         const snug_tensor *port = snug_output(program, i);
         double error = relative_error(port, outputs[i], expected[i]);

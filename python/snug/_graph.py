@@ -101,13 +101,13 @@ class Compiled:
         self.arena_bytes: int = library.snug_arena_bytes(handle)
         self.persistent_bytes: int = library.snug_persistent_bytes(handle)
         self.shared_bytes: int = library.snug_shared_bytes(handle)
-        self._own_arena = threading.Lock()
+        self._own_arena, self._on_gpu = threading.Lock(), bool(options.device)
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         inputs = [port.memory_for(arrays[port.name]) for port in self.inputs]
         outputs = [port.new_memory() for port in self.outputs]
         arguments = library.snug_execute, self.handle, pointers(inputs), pointers(outputs)
-        if self._own_arena.acquire(blocking=False):
+        if self._own_arena.acquire(blocking=self._on_gpu):
             try:
                 call(*arguments, None)
             finally:

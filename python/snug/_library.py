@@ -8,6 +8,7 @@ from typing import Any
 
 MAX_RANK, ALIGNMENT, SMALLEST = 12, 64, -1
 PLANNERS = ["packed", "refcount", "none"]
+DEVICES = ["cpu", "cuda"]
 
 
 class Error(Exception):
@@ -78,6 +79,10 @@ class Options(ctypes.Structure):
         ("solver", c_char_p),
         ("isa", c_char_p),
         ("allocator", c_void_p * 3),
+        ("device", c_int),
+        ("gpu", c_int),
+        ("tf32", c_bool),
+        ("atomics", c_bool),
     ]
 
 

@@ -18,10 +18,17 @@ DTYPES += [np.int64, np.int32, np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint
 DTYPES += [np.float64, np.uint32, np.int16, np.uint16]
 
 
+def is_on_gpu(value: Any) -> bool:
+    """By DLPack's number for CUDA."""
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == 2
+
+
 def as_array(value: Any) -> Array:
     """Shares the memory of an array or a DLPack tensor."""
     if isinstance(value, np.ndarray):
         return value
+    if is_on_gpu(value):
+        raise Error("a CUDA tensor needs device='cuda', and cannot be a constant or decide a shape")
     return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
 
 

@@ -6,9 +6,9 @@ from ctypes import byref, c_int64
 from typing import Any, Literal
 
 from ._graph import Compiled, Graph, Model, Shapes
-from ._library import PLANNERS, SMALLEST, Error, Options, UnsupportedError, call, library
+from ._library import DEVICES, PLANNERS, SMALLEST, Error, Options, call, library
 from ._plan import Plan
-from ._ports import Array, as_array
+from ._ports import Array, as_array, is_on_gpu
 
 Size = int | str
 
@@ -46,9 +46,9 @@ class Program:
             self._latest.shapes = {name: ports[name].shape for name in self._open}
             self._cache[tuple(self._latest.shapes.values()), ()] = self._latest
 
-    def _compiled_for(self, arrays: Mapping[str, Array]) -> Compiled:
-        shapes = {name: arrays[name].shape for name in self._open}
-        values = {name: arrays[name].copy() for name in self._deciding}
+    def _compiled_for(self, arrays: Mapping[str, Any]) -> Compiled:
+        shapes = {name: tuple(arrays[name].shape) for name in self._open}
+        values = {name: as_array(arrays[name]).copy() for name in self._deciding}
         key = tuple(shapes.values()), tuple((v.shape, v.dtype, v.tobytes()) for v in values.values())
         with self._graph.lock:
             compiled = self._cache.pop(key, None) or self._compile(shapes, values)
@@ -66,12 +66,21 @@ class Program:
             raise Error(f"the plan depends on inputs {self._open + self._deciding}: run the program first")
         return self._latest
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Returns new arrays by name. An array or DLPack input is copied only if its type or layout differs."""
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns new arrays by name. An array or DLPack input is copied only if its type or layout differs.
+
+        On a GPU, if any input is a CUDA tensor, the run joins PyTorch's current stream and returns its tensors.
+        """
         if len(inputs) != len(self.input_names) or not all(name in inputs for name in self.input_names):
             raise Error(f"the inputs are {self.input_names}, but {list(inputs)} were given")
-        arrays = {name: as_array(value) for name, value in inputs.items()}
-        return (self._compiled_for(arrays) if self._open or self._deciding else self._current()).run(arrays)
+        on_gpu = self._options.device and any(map(is_on_gpu, inputs.values()))
+        arrays = inputs if on_gpu else {name: as_array(value) for name, value in inputs.items()}
+        compiled = self._compiled_for(arrays) if self._open or self._deciding else self._current()
+        if not on_gpu:
+            return compiled.run(arrays)
+        from . import _cuda  # only here is PyTorch needed
+
+        return _cuda.run(compiled, arrays, self._options.gpu)
 
     @property
     def arena_bytes(self) -> int:
@@ -119,7 +128,9 @@ def compile(
     flush_subnormals: bool = False,
     solver: str | None = None,
     isa: str | None = None,
-    device: Literal["cpu", "cuda"] = "cpu",
+    device: str = "cpu",
+    tf32: bool = False,
+    atomics: bool = False,
     cache_limit: Size = "1GiB",
 ) -> Program:
     """Compiles an ONNX model, a JSON graph or a saved program, given as a path, as bytes or as an onnx.ModelProto.
@@ -128,8 +139,9 @@ def compile(
     compiled for `shapes` now, and for other shapes when they are first run; those programs together hold at most
     `cache_limit`, or one of them more. The other options are those of the `snug` command.
     """
-    if device != "cpu":
-        raise UnsupportedError(f"this build has no back end for device '{device}': use 'cpu'")
+    kind, _, number = str(device).partition(":")
+    if kind not in DEVICES or not (number or "0").isdecimal():
+        raise Error(f"device is '{device}', not 'cpu', 'cuda' or such as 'cuda:1'")
     if planner not in PLANNERS:
         raise Error(f"planner is '{planner}', not one of {PLANNERS}")
     options = Options(
@@ -142,5 +154,9 @@ def compile(
         flush_subnormals=flush_subnormals,
         solver=solver and solver.encode(),
         isa=isa and isa.encode(),
+        device=DEVICES.index(kind),
+        gpu=int(number or 0),
+        tf32=tf32,
+        atomics=atomics,
     )
     return Program(Graph(model), options, shapes or {}, constants or {}, _bytes_in(cache_limit))

@@ -4,6 +4,7 @@
 
 #include "api/program.h"
 #include "base/cgroup.h"
+#include "base/held.h"
 #include "base/units.h"
 
 enum { HUGE_PAGE = 2 << 20 };
@@ -31,17 +32,6 @@ static void unmap_pages(void *context, void *memory, size_t bytes) {
     munmap(memory, mapped_bytes(bytes));
 }
 
-typedef struct {
-    snug_allocator allocator;
-    void *memory;
-    size_t bytes;
-} Held;
-
-static void release(void *object) {
-    const Held *held = object;
-    if (held->memory) held->allocator.release(held->allocator.context, held->memory, held->bytes);
-}
-
 void require_memory(Pool *pool, int64_t bytes) {
     enum { SURELY_THERE = 64 << 20 };
     if (bytes <= SURELY_THERE) return;
@@ -52,16 +42,7 @@ void require_memory(Pool *pool, int64_t bytes) {
 }
 
 void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes) {
-    if (!allocator->allocate != !allocator->release)
-        fail(pool, SNUG_INVALID, "an allocator needs both of its functions");
-    if (!bytes) return NULL;
+    static const snug_allocator pages = {map_pages, unmap_pages};
     require_memory(pool, bytes);
-    Held *held = NEW(pool, Held, 1);
-    *held = (Held){allocator->allocate ? *allocator : (snug_allocator){map_pages, unmap_pages}, .bytes = bytes};
-    pool_defer(pool, release, held);
-    held->memory = held->allocator.allocate(held->allocator.context, bytes, SNUG_ALIGNMENT);
-    if (!held->memory) fail(pool, SNUG_NO_MEMORY, "out of memory: %s wanted", size_text(pool, bytes));
-    if ((uintptr_t)held->memory % SNUG_ALIGNMENT)
-        fail(pool, SNUG_INVALID, "the allocator gave memory that is not aligned");
-    return held->memory;
+    return hold_block(pool, allocator->allocate || allocator->release ? allocator : &pages, bytes);
 }

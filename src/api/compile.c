@@ -27,38 +27,54 @@ void set_persistent(snug_program *program, char *block) {
     }
 }
 
-/* A program that can be bound again shares nothing, so that binding it changes no other. */
-static void fill_persistent(Pool *pool, snug_program *program, const Model *model) {
-    program->addresses = NEW(pool, char *, program->plan->n_buffers);
-    if (model && model->saved && adopt_saved(program, model)) return;
-    if (model && !program->has_constant_inputs) {
-        share_constants(program, model);
-        return;
-    }
-    set_persistent(program, allocate_block(pool, &program->options.allocator, program->plan->persistent_bytes));
+static void bind_or_keep(Pool *pool, snug_program *program) {
     if (program->has_constant_inputs)
         keep_literals(program->plan->graph);
     else
         bind_constants(pool, program, NULL);
 }
 
+/* A program that can be bound again shares nothing, so that binding it changes no other. */
+static void fill_persistent(Pool *pool, snug_program *program, const Model *model) {
+    if (model && model->saved && adopt_saved(program, model)) return;
+    if (model && !program->has_constant_inputs) {
+        share_constants(program, model);
+        return;
+    }
+    set_persistent(program, allocate_block(pool, &program->options.allocator, program->plan->persistent_bytes));
+    bind_or_keep(pool, program);
+}
+
+static void load_on_cpu(Pool *pool, snug_program *program, const Model *model) {
+    const Plan *plan = program->plan;
+    require_memory(
+        pool, checked_add(pool, plan->persistent_bytes, max64(plan->main.arena_bytes, plan->constants.arena_bytes)));
+    fill_persistent(pool, program, model);
+    if (!program->options.caller_arena)
+        program->arena = allocate_block(pool, &program->options.allocator, plan->main.arena_bytes);
+}
+
+/* A file holds no packed weights for a GPU, so adopting it only checks the others. */
+static void load_on_gpu(Pool *pool, snug_program *program, const Model *model) {
+    if (model && model->saved) adopt_saved(program, model);
+    program->on_gpu = program->gpu->load(pool, program->gpu, program->plan, (void **)&program->persistent);
+    bind_or_keep(pool, program);
+}
+
 static snug_program *build(Pool *pool, Source source, const Model *model, const snug_options *options) {
     if (model && model->saved) source.choices = saved_choices(pool, model->saved, options);
     snug_program *program = NEW(pool, snug_program, 1);
-    *program = (snug_program){pool, *options, make_plan(pool, source, options), .arena_lock = new_lock(pool)};
+    *program = (snug_program){pool, *options, .arena_lock = new_lock(pool)};
+    program->plan = make_plan(pool, source, options, &program->gpu);
     program->options.solver = own_text(pool, options->solver);
     program->options.isa = own_text(pool, options->isa);
     const Graph *g = program->plan->graph;
     for (int i = 0; i < g->n_inputs; i++) program->has_constant_inputs |= g->inputs[i].tensor.constant;
     if (options->plan_only) return program;
 
-    const Plan *plan = program->plan;
-    require_memory(
-        pool, checked_add(pool, plan->persistent_bytes, max64(plan->main.arena_bytes, plan->constants.arena_bytes)));
     program->extents = room_for_extents(pool, g);
-    fill_persistent(pool, program, model);
-    if (!options->caller_arena)
-        program->arena = allocate_block(pool, &options->allocator, program->plan->main.arena_bytes);
+    program->addresses = NEW(pool, char *, program->plan->n_buffers);
+    (program->gpu ? load_on_gpu : load_on_cpu)(pool, program, model);
     return program;
 }
 

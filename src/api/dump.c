@@ -82,7 +82,7 @@ static Tradeoff plan_within(Pool *parent, const Model *model, snug_options optio
     Pool *pool = pool_child(parent);
     options.arena_limit = limit;
     options.memory_limit = 0;
-    const Plan *plan = make_plan(pool, model_source(model), &options);
+    const Plan *plan = make_plan(pool, model_source(model), &options, NULL);
     Tradeoff point = {plan->main.arena_bytes};
     for (int i = 0; i < plan->main.n_stages; i++) point.seconds += plan->main.stages[i].seconds;
     pool_free(pool);

@@ -14,18 +14,20 @@ static const struct {
     const char *name;
     void (*run)(Graph *g);
     void (*choose)(Graph *g, const Preferences *preferences);
+    enum { FOR_BOTH, FOR_CPU, FOR_GPU } only;
 } passes[] = {
     {"expand", sweep},
     {"integers", multiply_integers},
-    {"weights", keep_weights_narrow},
+    {"weights", keep_weights_narrow, .only = FOR_CPU},
     {"fold", fold_constants},
     {"norms", find_norms},
     {"layout", propagate_layouts},
     {"requantize", requantize},
     {"simplify", simplify},
     {"sums", split_long_sums},
+    {"narrow", read_narrow_floats, .only = FOR_GPU},
     {"fuse", fuse},
-    {"attention", fuse_attention},
+    {"attention", fuse_attention, .only = FOR_CPU},
     {"absorb", absorb_maps},
     {"trim", trim_constants},
     {"recompute", .choose = recompute_if_wanted},
@@ -38,12 +40,18 @@ static const struct {
 Graph *lower(Pool *pool, Source source, const Preferences *preferences, const char *last_pass) {
     Graph *g = source.make(pool, source.context);
     g->is_exact = preferences->exact;
+    g->is_for_gpu = preferences->gpu;
     g->multiplies_bf16 = preferences->cpu->kernels->multiplies_bf16();
     for (int i = 0; i < COUNT(passes); i++) {
-        passes[i].run ? passes[i].run(g) : passes[i].choose(g, preferences);
+        bool is_skipped = passes[i].only == (g->is_for_gpu ? FOR_CPU : FOR_GPU);
+        if (!is_skipped) passes[i].run ? passes[i].run(g) : passes[i].choose(g, preferences);
         if (last_pass && !strcmp(passes[i].name, last_pass)) break;
     }
     return g;
+}
+
+const Cpu *cpu_for(Pool *pool, const snug_options *options) {
+    return options->device == SNUG_CPU ? detect_cpu(pool, options->isa, options->threads) : detect_cpu(pool, NULL, 1);
 }
 
 Preferences preferences_of(Pool *pool, const snug_options *options, const TuningDb *tuning) {
@@ -51,9 +59,12 @@ Preferences preferences_of(Pool *pool, const snug_options *options, const Tuning
         fail(pool, SNUG_INVALID, "a memory limit is negative");
     if ((unsigned)options->planner > SNUG_PLANNER_NONE)
         fail(pool, SNUG_INVALID, "there is no planner %d", (int)options->planner);
-    const Cpu *cpu = detect_cpu(pool, options->isa, options->threads);
-    return (Preferences){cpu, options->solver, options->exact, .tuning = tuning,
-                         .tuning_machine = tuning ? machine_key(pool, cpu) : NULL};
+    if ((unsigned)options->device > SNUG_CUDA) fail(pool, SNUG_INVALID, "there is no device %d", (int)options->device);
+    const Gpu *gpu = detect_gpu(pool, options);
+    const Cpu *cpu = cpu_for(pool, options);
+    return (Preferences){
+        cpu,        options->solver,  options->exact,
+        .gpu = gpu, .tuning = tuning, .tuning_machine = gpu ? gpu->key : tuning ? machine_key(pool, cpu) : NULL};
 }
 
 Graph *lower_until(Pool *pool, Source source, const snug_options *options, const char *last_pass) {

@@ -15,6 +15,9 @@ typedef struct {
 
 Source model_source(const Model *model);
 
+/* Beside a GPU, it computes the constants, on one thread. */
+const Cpu *cpu_for(Pool *pool, const snug_options *options);
+
 /* `tuning` may be NULL. */
 Preferences preferences_of(Pool *pool, const snug_options *options, const TuningDb *tuning);
 
@@ -24,4 +27,5 @@ Graph *lower(Pool *pool, Source source, const Preferences *preferences, const ch
 /* The same for a name that a user gave. */
 Graph *lower_until(Pool *pool, Source source, const snug_options *options, const char *last_pass);
 
-const Plan *make_plan(Pool *pool, Source source, const snug_options *options);
+/* `gpu`, unless it is NULL, gets the one that the plan is for, or NULL. */
+const Plan *make_plan(Pool *pool, Source source, const snug_options *options, const Gpu **gpu);

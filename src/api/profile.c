@@ -6,23 +6,6 @@
 #include "backend/cpu.h"
 #include "base/units.h"
 
-/* The multiply-adds of the direct formula. */
-static double products_of(const Node *step) {
-    double results = (double)volume(&step->shape);
-    if (step->prim == PRIM_MATMUL) return results * (double)last_extent(step->in[0]);
-    if (step->prim == PRIM_ATTENTION)
-        return results * (double)key_count(step) *
-               (1 + (double)last_extent(step->in[KEYS]) / (double)last_extent(step));
-    if (step->prim != PRIM_CONV) return 0;
-    double products = 1 / (double)step->conv.groups;
-    for (int i = 0; i < step->shape.rank - 2; i++) products *= (double)step->conv.taps[i].size;
-    switch (step->conv.direction) {
-    case CONV_FORWARD: return products * results * (double)last_extent(step->in[0]);
-    case CONV_BACKWARD_DATA: return products * (double)volume(&step->in[0]->shape) * (double)last_extent(step);
-    default: return results * (double)volume(&step->in[1]->shape) / (double)last_extent(step->in[1]);
-    }
-}
-
 static double winograd_share(const Node *step) {
     double share = 1;
     for (int i = (int)max64(step->shape.rank - 4, 0);
@@ -50,7 +33,7 @@ snug_status profile_program(const snug_program *program, const void *const *inpu
     if (!pool) return SNUG_NO_MEMORY;
     if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
     const Graph *g = program->plan->graph;
-    const Cpu *cpu = detect_cpu(pool, program->options.isa, program->options.threads);
+    const Cpu *cpu = cpu_for(pool, &program->options);
     double *runs[MOST_RUNS], samples[MOST_RUNS], deadline = seconds_now() + 1;
     int count = 0;
     snug_status status = SNUG_OK;
@@ -61,6 +44,7 @@ snug_status profile_program(const snug_program *program, const void *const *inpu
         for (int i = 0; i < count; i++) samples[i] = runs[i][node->id];
         qsort(samples, count, sizeof *samples, compare_doubles);
         by_node_id[node->id] = profile_of(cpu, node, samples[count / 2]);
+        if (program->gpu) by_node_id[node->id].floor_seconds = 0;
     }
     pool_free(pool);
     return status;

@@ -18,6 +18,8 @@ struct snug_program {
     bool has_constant_inputs, is_bound;
     pthread_mutex_t *arena_lock;
     const Extents *extents;
+    const Gpu *gpu; /* or NULL; with one, `persistent` is its memory */
+    GpuProgram *on_gpu;
 };
 
 static inline const Plan *program_plan(const snug_program *program) { return program->plan; }
@@ -69,9 +71,8 @@ void set_persistent(snug_program *program, char *block);
 void run_constants(Pool *pool, snug_program *program, const Block *stages, const void *const *inputs,
                    const Model *model);
 
-static inline void bind_constants(Pool *pool, snug_program *program, const void *const *inputs) {
-    run_constants(pool, program, &program->plan->constants, inputs, NULL);
-}
+/* Runs all of them. A GPU's constants are computed on the host, and then copied to it. */
+void bind_constants(Pool *pool, snug_program *program, const void *const *inputs);
 
 /* Binds a program without constant inputs, computing only what no other program of the model has. */
 void share_constants(snug_program *program, const Model *model);
@@ -79,6 +80,10 @@ void share_constants(snug_program *program, const Model *model);
 /* snug_execute, adding each step's time to `seconds`, by node id, if that is not NULL. */
 snug_status execute_timed(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
                           double *seconds, snug_error *error);
+
+/* snug_execute, and the time of that. On a GPU, it is that of a replay with the tensors already there. */
+snug_status time_execution(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
+                           double *seconds, snug_error *error);
 
 typedef struct {
     double seconds, floor_seconds, flops;

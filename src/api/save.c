@@ -15,8 +15,9 @@ snug_options options_for(const Model *model, const snug_options *given) {
     if (!options.planner) options.planner = saved->planner;
     if (!options.arena_limit) options.arena_limit = saved->arena_limit;
     if (!options.memory_limit) options.memory_limit = saved->memory_limit;
-    if (!options.solver) options.solver = saved->solver;
-    if (!options.isa && !getenv("SNUG_ISA")) options.isa = saved->isa;
+    bool on_cpu = options.device == SNUG_CPU;
+    if (on_cpu && !options.solver) options.solver = saved->solver;
+    if (on_cpu && !options.isa && !getenv("SNUG_ISA")) options.isa = saved->isa;
     options.exact |= saved->exact;
     options.no_chains |= saved->no_chains;
     options.flush_subnormals |= saved->flush_subnormals;
@@ -25,7 +26,8 @@ snug_options options_for(const Model *model, const snug_options *given) {
 
 /* Identifies the code and the kernels. Never 0. */
 static uint64_t maker(Pool *pool, const snug_options *options) {
-    return mix_text(mix_text(0, SOURCE_ID), detect_cpu(pool, options->isa, 1)->kernels->name) | 1;
+    const Gpu *gpu = detect_gpu(pool, options);
+    return mix_text(mix_text(0, SOURCE_ID), gpu ? gpu->key : detect_cpu(pool, options->isa, 1)->kernels->name) | 1;
 }
 
 Choices saved_choices(Pool *pool, const Saved *saved, const snug_options *options) {
@@ -54,8 +56,9 @@ static uint64_t fingerprint(Pool *pool, const snug_program *program) {
 bool adopt_saved(snug_program *program, const Model *model) {
     Pool *pool = program->pool;
     const Saved *saved = model->saved;
-    bool adopts = saved->fingerprint == fingerprint(pool, program) && !program->options.allocator.allocate &&
-                  !program->has_constant_inputs && (int64_t)saved->packed.bytes.size == program->plan->persistent_bytes;
+    bool adopts = !program->gpu && saved->fingerprint == fingerprint(pool, program) &&
+                  !program->options.allocator.allocate && !program->has_constant_inputs &&
+                  (int64_t)saved->packed.bytes.size == program->plan->persistent_bytes;
     const char *place = set_place(pool, model->path);
     if (adopts) {
         Blob packed = {map_again(pool, saved->packed.bytes), saved->packed.checksum};
@@ -77,7 +80,8 @@ static void save(Pool *pool, const Model *model, const snug_options *options, co
     const snug_program *program = compile_in_pool(pool, model_source(model), saved.options);
     saved.maker = maker(pool, &saved.options);
     saved.choices = program->plan->graph->choices;
-    if (program->is_bound) {
+    if (program->gpu) saved.options.solver = saved.options.isa = NULL; /* the file has to open on a CPU too */
+    if (program->is_bound && !program->gpu) {
         saved.fingerprint = fingerprint(pool, program);
         saved.packed.bytes = (MappedFile){(const uint8_t *)program->persistent, program->plan->persistent_bytes};
     }

@@ -33,11 +33,12 @@ static Record *find_record(const Tuning *t, const Node *node) {
 static void list_records(Tuning *t, const Graph *g) {
     Pool *pool = t->pool;
     EACH_NODE (node, g) {
-        if (node->prim != PRIM_CONV || node->constant) continue;
+        if (!is_tunable(node->prim, g->is_for_gpu) || node->constant) continue;
         Record *record = find_record(t, node);
         if (!record) {
             record = NEW(pool, Record, 1);
             record->step = (snug_tuned_step){node->origin ? node->origin : "", node->problem, .best_seconds = INFINITY};
+            record->untuned.on_gpu = g->is_for_gpu;
             while (next_candidate(&record->untuned) && !is_offer_of(node->offer, record->untuned)) continue;
             record->step.untuned_solver = candidate_name(pool, record->untuned);
             HASH_ADD_KEYPTR(hh, t->records, node->problem, strlen(node->problem), record);
@@ -50,7 +51,7 @@ static bool mark_taken(const Tuning *t, const Graph *g, Candidate candidate) {
     bool any = false;
     for (Record *r = t->records; r; r = r->hh.next) r->is_taken = false, r->least = INFINITY;
     EACH_NODE (node, g) {
-        Record *record = node->prim == PRIM_CONV ? find_record(t, node) : NULL;
+        Record *record = is_tunable(node->prim, g->is_for_gpu) ? find_record(t, node) : NULL;
         if (record && is_offer_of(node->offer, candidate)) any = record->is_taken = true;
     }
     return any;
@@ -114,9 +115,10 @@ void tune_source(Pool *pool, Source source, snug_options options, const void *co
     options.plan_only = true;
     list_records(&t, compile_in_pool(pool, source, options)->plan->graph);
     size_t done = 0, total = 0;
-    for (Candidate c = {0}; next_candidate(&c);) total += c.solver->prim == PRIM_CONV;
-    for (Candidate c = {0}; t.records && next_candidate(&c);) {
-        if (c.solver->prim != PRIM_CONV) continue;
+    const Candidate start = {.on_gpu = options.device != SNUG_CPU};
+    for (Candidate c = start; next_candidate(&c);) total += is_tunable(c.solver->prim, c.on_gpu);
+    for (Candidate c = start; t.records && next_candidate(&c);) {
+        if (!is_tunable(c.solver->prim, c.on_gpu)) continue;
         if (observer->progress) observer->progress(observer->context, candidate_name(pool, c), done++, total);
         try_candidate(&t, options, c);
     }

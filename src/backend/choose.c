@@ -53,7 +53,7 @@ const Solver *const solvers[] = {
 
 bool next_candidate(Candidate *c) {
     if (c->solver && ++c->variant < c->solver->variants) return true;
-    *c = (Candidate){solvers[c->solvers_seen], 0, c->solvers_seen + 1};
+    *c = (Candidate){(c->on_gpu ? gpu_solvers : solvers)[c->solvers_seen], 0, c->solvers_seen + 1, c->on_gpu};
     return c->solver;
 }
 
@@ -67,9 +67,9 @@ bool is_offer_of(const Offer *offer, Candidate c) {
     return offer->name == c.solver->name && offer->variant == c.variant;
 }
 
-void check_solver_name(Pool *pool, const char *name) {
+void check_solver_name(Pool *pool, const char *name, bool on_gpu) {
     const char *known = "";
-    for (Candidate c = {0}; next_candidate(&c);) {
+    for (Candidate c = {.on_gpu = on_gpu}; next_candidate(&c);) {
         if (is_named(c, name)) return;
         if (!c.variant) known = pool_printf(pool, "%s%s%s", known, *known ? ", " : "", c.solver->name);
     }
@@ -119,6 +119,11 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
     node.offer = &proposal->offer;
     Box all = whole_box(&node.shape);
     Cost cost = node.offer->cost(&node, &all);
+    if (bid->candidate.on_gpu) {
+        bid->seconds = cost.seconds;
+        bid->price = (double)cost.scratch * scratch_price;
+        return;
+    }
     /* Scratch pushes as much out of the cache, and back in. */
     double eviction = 2 / machine->shared_bandwidth;
     double seconds = cost.seconds, price = 0;
@@ -151,11 +156,14 @@ static bool is_padded_wildly(const Node *node, const Proposal *proposal) {
 }
 
 const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferences, Candidate candidate,
-                       Proposal *proposal) {
+                       double to_beat, Proposal *proposal) {
     *proposal = (Proposal){.offer = {candidate.solver->name, candidate.variant}};
-    if (candidate.solver != &reference_solver && (candidate.solver->prim != node->prim || has_empty_part(node)))
+    if (candidate.solver != &reference_solver &&
+        (candidate.solver->prim != node->prim || (has_empty_part(node) && !candidate.on_gpu)))
         return "is empty, or another primitive";
-    Problem problem = {pool, preferences->cpu, node, candidate.variant, preferences->exact};
+    Problem problem = {
+        pool,   preferences->cpu, node, candidate.variant, preferences->exact, candidate.solver, preferences->gpu,
+        to_beat};
     const char *why_not = candidate.solver->propose(&problem, proposal);
     return why_not || !is_padded_wildly(node, proposal) ? why_not : "would have its weights padded to gigabytes";
 }
@@ -166,17 +174,18 @@ static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *p
     enum { MOST_LAYERS_AFTER_ROUGH = 24 }; /* each may magnify an error */
     Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
     Pool *bids = pool_child(pool); /* the losers' states would outweigh the graph */
-    for (Candidate c = {0}; next_candidate(&c);) {
+    for (Candidate c = {.on_gpu = preferences->gpu && !node->constant}; next_candidate(&c);) {
         if (c.solver->prim != node->prim && c.solver != &reference_solver) continue;
         double measured = node->problem && c.solver->prim == node->prim
                               ? stored_seconds(preferences->tuning, node->problem, candidate_key(bids, c))
                               : 0;
-        if (forced
-                ? !is_named(c, forced)
-                : (c.solver == &reference_solver && modelled.proposal.offer.run) || (c.solver->on_request && !measured))
+        if (forced ? !is_named(c, forced)
+                   : (c.solver == &reference_solver && modelled.proposal.offer.name) ||
+                         (c.solver->on_request && !measured))
             continue;
         Bid bid = {.measured = measured, .candidate = c};
-        if (ask_solver(bids, node, preferences, c, &bid.proposal)) continue;
+        double to_beat = measured || forced ? INFINITY : modelled.seconds + modelled.price;
+        if (ask_solver(bids, node, preferences, c, to_beat, &bid.proposal)) continue;
         if (bid.proposal.is_rough && !forced && preferences->layers_after[node->id] > MOST_LAYERS_AFTER_ROUGH) continue;
         appraise(*node, &bid, preferences, choice);
         if (bid.seconds + bid.price < modelled.seconds + modelled.price && (forced || !c.solver->on_request))
@@ -186,7 +195,7 @@ static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *p
     pool_free(bids);
     Bid best = modelled.measured ? timed : modelled;
     Proposal proposal = {0};
-    if (best.proposal.offer.run) ask_solver(pool, node, preferences, best.candidate, &proposal);
+    if (best.proposal.offer.name) ask_solver(pool, node, preferences, best.candidate, INFINITY, &proposal);
     return proposal;
 }
 
@@ -197,6 +206,12 @@ static void add_pack(Graph *g, Value node, const Proposal *proposal) {
                   .pack = {proposal->packed_channels}, .name = proposal->pack_sums ? NULL : viewed(node->in[1])->name,
                   .offer = pool_copy(g->pool, &proposal->pack, 1, sizeof(Offer)), .problem = node->problem});
     node->in[2 - count] = node->in[1] = pack;
+}
+
+static Value stored_in_order(Graph *g, Value x, const Shape *order) {
+    Value stored = copy(g, transpose(g, x, *order));
+    stored->name = viewed(x)->name;
+    return transpose(g, stored, inverse_order(order));
 }
 
 /* The step gets dense strides, and a copy of it those of the port. */
@@ -211,12 +226,12 @@ static Value copy_result(Graph *g, const Node *node) {
 static Value choose(Graph *g, Value node, void *context) {
     const Preferences *preferences = context;
     if (!is_step(node) || node->offer) return KEEP;
-    if (preferences->tuning && node->prim == PRIM_CONV)
+    if (preferences->tuning && is_tunable(node->prim, preferences->gpu))
         node->problem = problem_key(g->pool, node, preferences->tuning_machine);
     Choices *made = &g->choices, repeated = preferences->repeated;
     const char *forced = made->count < repeated.count ? repeated.names[made->count] : preferences->forced;
     Proposal proposal = forced ? best_proposal(g->pool, node, preferences, made->count, forced) : (Proposal){0};
-    if (!proposal.offer.run) proposal = best_proposal(g->pool, node, preferences, made->count, NULL);
+    if (!proposal.offer.name) proposal = best_proposal(g->pool, node, preferences, made->count, NULL);
     proposal.offer.choice = made->count;
     APPEND(g->pool, made->names, made->count,
            pool_printf(g->pool, "%s:%d", proposal.offer.name, proposal.offer.variant));
@@ -226,6 +241,7 @@ static Value choose(Graph *g, Value node, void *context) {
         node->in[i] = copy(g, node->in[i]);
         node->in[i]->problem = node->problem;
     }
+    if (proposal.weight_order.rank) node->in[WEIGHTS] = stored_in_order(g, node->in[WEIGHTS], &proposal.weight_order);
     proposal.pack.choice = proposal.offer.choice;
     if (proposal.pack.run) add_pack(g, node, &proposal);
     return needs_result_copy(node, &proposal) ? copy_result(g, node) : KEEP;
@@ -252,7 +268,7 @@ static double weight_bandwidth(const Graph *g, const Machine *machine) {
 }
 
 void choose_solvers(Graph *g, const Preferences *preferences) {
-    if (preferences->forced) check_solver_name(g->pool, preferences->forced);
+    if (preferences->forced) check_solver_name(g->pool, preferences->forced, preferences->gpu);
     sweep(g);
     Preferences own = *preferences;
     own.layers_after = count_layers_after(g);

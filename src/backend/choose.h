@@ -16,6 +16,7 @@ typedef struct {
     int weight_thrift, scratch_thrift;
     const uint8_t *thrifts;
     int n_thrifts;
+    const Gpu *gpu;             /* or NULL; the CPU still computes the constants */
     const TuningDb *tuning;     /* or NULL */
     const char *tuning_machine; /* as its keys describe `cpu` */
     Choices repeated;           /* that are made again, in place of `forced` */
@@ -27,17 +28,21 @@ typedef struct {
 /* Untuned, the choice does not depend on the thread count, so neither do a program's bits. */
 void choose_solvers(Graph *g, const Preferences *preferences);
 
-/* Every variant of every solver: for (Candidate c = {0}; next_candidate(&c);) */
+/* Every variant of every solver of a device: for (Candidate c = {.on_gpu = ...}; next_candidate(&c);) */
 typedef struct {
     const Solver *solver;
     int variant, solvers_seen;
+    bool on_gpu;
 } Candidate;
 
 bool next_candidate(Candidate *candidate);
 bool is_named(Candidate candidate, const char *name); /* by "name" or "name:variant" */
 bool is_offer_of(const Offer *offer, Candidate candidate);
-void check_solver_name(Pool *pool, const char *name);
+void check_solver_name(Pool *pool, const char *name, bool on_gpu);
 
-/* Returns why the candidate declines the step, or else NULL with its proposal. */
+/* Whether such steps have solvers that are worth timing against each other. */
+static inline bool is_tunable(Prim prim, bool on_gpu) { return prim == PRIM_CONV || (on_gpu && prim == PRIM_MATMUL); }
+
+/* Returns why the candidate declines the step, or else NULL with its proposal. `to_beat` is as in a Problem. */
 const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferences, Candidate candidate,
-                       Proposal *proposal);
+                       double to_beat, Proposal *proposal);

@@ -47,3 +47,8 @@ sources += files(
   'walk.c',
 )
 subdir('kernels')
+if has_cuda
+  subdir('cuda')
+else
+  sources += files('no_gpu.c')
+endif

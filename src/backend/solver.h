@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cpu.h"
+#include "backend/gpu.h"
 
 /* Axes of extent 1 have stride 0, so broadcast operands are indexed like the result. */
 typedef struct Job {
@@ -18,6 +19,9 @@ typedef struct {
     const Node *node;
     int variant;
     bool exact;
+    const struct Solver *solver;
+    const Gpu *gpu;
+    double to_beat; /* the seconds of the best offer so far, or infinity if any will do */
 } Problem;
 
 /* A step other than a map has a result with dense rows, unless it `takes_any_result`. */
@@ -36,9 +40,13 @@ typedef struct {
     int64_t packed_channels; /* see Node.pack */
     double unread_weights;   /* the share that it expects to skip */
     bool pack_sums;          /* it reads both operands, stands in for both, and holds parts of the result's sums */
+
+    Shape weight_order; /* unless it is empty, constant input 1 is copied to be dense in this order of its axes */
 } Proposal;
 
-typedef struct {
+struct Script;
+
+typedef struct Solver {
     const char *name;
     Prim prim;
     int variants;
@@ -46,9 +54,10 @@ typedef struct {
     /* Returns why the solver declines, or NULL. Neither result nor inputs are empty. */
     const char *(*propose)(const Problem *problem, Proposal *proposal);
     bool on_request; /* asked only when it is forced or has been timed, since asking loads a library */
+    const char *(*script)(struct Script *script); /* of a GPU's solvers, and only those */
 } Solver;
 
-extern const Solver *const solvers[]; /* ends with NULL */
+extern const Solver *const solvers[], *const gpu_solvers[]; /* each ends with NULL */
 
 static inline void set_offer(Proposal *proposal, Shape grain, Cost (*cost)(const Node *, const Box *),
                              bool (*run)(const Job *), const void *state) {

@@ -4,7 +4,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -15,11 +14,6 @@
 
 enum { FORMAT_VERSION = 1, MAX_BYTES = 256 << 20, LOCK_SECONDS = 5, LOCK_POLL_MICROSECONDS = 2000 };
 
-static const char *database_path(Pool *pool) {
-    const char *chosen = getenv("SNUG_TUNING_DB"), *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (chosen) return *chosen ? pool_printf(pool, "%s", chosen) : NULL;
-    if (!cache || *cache != '/') cache = home && *home ? pool_printf(pool, "%s/.cache", home) : NULL;
-    return cache ? pool_printf(pool, "%s/snug/tuning-v%d.json", cache, FORMAT_VERSION) : NULL;
 }
 
 /* The document in the file, or a new one if there is no file yet. */
@@ -41,7 +35,8 @@ static json_t *read_document(Pool *pool, const char *path) {
     return document;
 }
 
-static void read_entries(Pool *pool, TuningDb *db) {
+static void read_entries(Pool *pool, void *object) {
+    const TuningDb *db = object;
     json_object_update(db->entries, json_object_get(read_document(pool, db->path), "problems"));
 }
 
@@ -60,7 +55,8 @@ static void take_lock(Pool *pool, const char *path) {
     }
 }
 
-static void merge_into_file(Pool *pool, TuningDb *db) {
+static void merge_into_file(Pool *pool, void *object) {
+    const TuningDb *db = object;
     /* Renaming would replace even a read-only file. */
     struct stat info;
     if (!stat(db->path, &info) && (!(info.st_mode & S_IWUSR) || access(db->path, W_OK)))
@@ -77,26 +73,17 @@ static void merge_into_file(Pool *pool, TuningDb *db) {
     json_object_clear(db->unsaved);
 }
 
-static bool succeeds(Pool *pool, snug_error *error, void (*action)(Pool *, TuningDb *), TuningDb *db) {
-    if (setjmp(*on_failure(pool, error))) return false;
-    action(pool, db);
-    return true;
-}
-
-/* Runs `action` in a pool of its own, so that its failure is only a warning. */
-static void attempt(TuningDb *db, void (*action)(Pool *, TuningDb *), const char *consequence) {
-    if (!db->path || db->warning) return;
+/* A failure of `action` is only a warning. */
+static void attempt(TuningDb *db, void (*action)(Pool *, void *), const char *consequence) {
     snug_error error;
-    Pool *pool = pool_create(&error);
-    bool ok = pool && succeeds(pool, &error, action, db);
-    pool_free(pool);
-    if (!ok)
+    if (db->path && !db->warning && !try_in_own_pool(action, db, &error))
         db->warning = pool_printf(db->pool, "the tuning database %s is %s: %s", db->path, consequence, error.message);
 }
 
 TuningDb *open_tuning_db(Pool *pool) {
     TuningDb *db = NEW(pool, TuningDb, 1);
-    *db = (TuningDb){pool, database_path(pool), own_json(pool, json_object()), own_json(pool, json_object())};
+    *db = (TuningDb){pool, cache_path(pool, "SNUG_TUNING_DB", pool_printf(pool, "tuning-v%d.json", FORMAT_VERSION)),
+                     own_json(pool, json_object()), own_json(pool, json_object())};
     attempt(db, read_entries, "ignored");
     return db;
 }

@@ -29,16 +29,22 @@ static const char *operand_text(Pool *pool, const Node *x) {
                        shape_text(pool, &x->shape), strides);
 }
 
-const char *problem_key(Pool *pool, const Node *conv, const char *machine) {
-    const char *key = pool_printf(pool, "%s | %s g%lld", machine, direction_names[conv->conv.direction],
-                                  (long long)conv->conv.groups);
+static const char *geometry_text(Pool *pool, const Node *conv) {
+    const char *text =
+        pool_printf(pool, "%s g%lld", direction_names[conv->conv.direction], (long long)conv->conv.groups);
     for (const Taps *t = conv->conv.taps; t < conv->conv.taps + (conv->shape.rank - 2); t++)
-        key = pool_printf(pool, "%s k%llds%lldd%lldp%lld", key, (long long)t->size, (long long)t->stride,
-                          (long long)t->dilation, (long long)t->pad);
-    for (int i = 0; i < conv->n_in; i++) key = pool_printf(pool, "%s, %s", key, operand_text(pool, conv->in[i]));
-    key = pool_printf(pool, "%s -> %s", key, operand_text(pool, conv));
-    for (int i = 0; i < conv->expr.count; i++)
-        key = pool_printf(pool, "%s%s%d", key, i ? "." : ", epilogue ", conv->expr.instrs[i].op);
+        text = pool_printf(pool, "%s k%llds%lldd%lldp%lld", text, (long long)t->size, (long long)t->stride,
+                           (long long)t->dilation, (long long)t->pad);
+    return text;
+}
+
+const char *problem_key(Pool *pool, const Node *step, const char *machine) {
+    const char *key =
+        pool_printf(pool, "%s | %s", machine, step->prim == PRIM_CONV ? geometry_text(pool, step) : "matmul");
+    for (int i = 0; i < step->n_in; i++) key = pool_printf(pool, "%s, %s", key, operand_text(pool, step->in[i]));
+    key = pool_printf(pool, "%s -> %s", key, operand_text(pool, step));
+    for (int i = 0; i < step->expr.count; i++)
+        key = pool_printf(pool, "%s%s%d", key, i ? "." : ", epilogue ", step->expr.instrs[i].op);
     return key;
 }
 

@@ -8,8 +8,8 @@ extern const char *const direction_names[];
 /* The processor's model, the instruction set and the thread count. */
 const char *machine_key(Pool *pool, const Cpu *cpu);
 
-/* Of a convolution that has no solver yet: the machine, then " | ", its geometry, operands and epilogue. */
-const char *problem_key(Pool *pool, const Node *conv, const char *machine);
+/* Of a convolution or matmul that has no solver yet: the machine, then " | ", its geometry, operands and epilogue. */
+const char *problem_key(Pool *pool, const Node *step, const char *machine);
 
 /* As snug_options.solver takes it: "implicit_gemm" or "winograd:2". */
 const char *candidate_name(Pool *pool, Candidate candidate);

@@ -148,3 +148,10 @@ void make_directories(Pool *pool, const char *path) {
         if (mkdir(prefix, ACCESSPERMS) && errno != EEXIST) fail_on_file(pool, "create the directory", prefix);
     }
 }
+
+const char *cache_path(Pool *pool, const char *variable, const char *name) {
+    const char *chosen = getenv(variable), *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (chosen) return *chosen ? pool_printf(pool, "%s", chosen) : NULL;
+    if (!cache || *cache != '/') cache = home && *home ? pool_printf(pool, "%s/.cache", home) : NULL;
+    return cache ? pool_printf(pool, "%s/snug/%s", cache, name) : NULL;
+}

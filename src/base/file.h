@@ -39,3 +39,6 @@ void replace_file(Pool *pool, const char *path, const void *data, size_t size);
 
 /* Like mkdir -p. */
 void make_directories(Pool *pool, const char *path);
+
+/* What the environment `variable` names, or NULL if it is empty. If it is not set, `name` in the user's cache. */
+const char *cache_path(Pool *pool, const char *variable, const char *name);

@@ -3,6 +3,7 @@ sources += files(
   'dtype.c',
   'file.c',
   'fork.c',
+  'held.c',
   'pool.c',
   'shape.c',
   'units.c',

@@ -82,6 +82,15 @@ snug_status pool_abandon(Pool *pool) {
     return status;
 }
 
+bool try_in_own_pool(void (*action)(Pool *pool, void *object), void *object, snug_error *error) {
+    Pool *pool = pool_create(error);
+    if (!pool) return false;
+    if (setjmp(*on_failure(pool, error))) return !pool_abandon(pool);
+    action(pool, object);
+    pool_free(pool);
+    return true;
+}
+
 const char *set_place(Pool *pool, const char *place) {
     const char *before = pool->root->place;
     pool->root->place = place;

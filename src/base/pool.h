@@ -22,6 +22,9 @@ jmp_buf *on_failure(Pool *pool, snug_error *error);
 snug_status pool_status(const Pool *pool); /* of the last failure */
 snug_status pool_abandon(Pool *pool);      /* frees the pool and returns that status */
 
+/* Whether `action` did not fail, in a pool that is freed afterwards: for work whose failure is not its caller's. */
+bool try_in_own_pool(void (*action)(Pool *pool, void *object), void *object, snug_error *error);
+
 /* Failure messages start with `place` (a file or an op; NULL for none). Returns the place that was set before. */
 const char *set_place(Pool *pool, const char *place);
 

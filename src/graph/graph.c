@@ -100,3 +100,19 @@ void give_name(Value x, const char *name) {
     if (!x->name) x->name = name;
     while (name && (x->prim == PRIM_TRANSPOSE || x->prim == PRIM_RESHAPE) && !(x = x->in[0])->name) x->name = name;
 }
+
+double products_of(const Node *step) {
+    double results = (double)volume(&step->shape);
+    if (step->prim == PRIM_MATMUL) return results * (double)last_extent(step->in[0]);
+    if (step->prim == PRIM_ATTENTION)
+        return results * (double)key_count(step) *
+               (1 + (double)last_extent(step->in[KEYS]) / (double)last_extent(step));
+    if (step->prim != PRIM_CONV) return 0;
+    double products = 1 / (double)step->conv.groups;
+    for (int i = 0; i < step->shape.rank - 2; i++) products *= (double)step->conv.taps[i].size;
+    switch (step->conv.direction) {
+    case CONV_FORWARD: return products * results * (double)last_extent(step->in[0]);
+    case CONV_BACKWARD_DATA: return products * (double)volume(&step->in[0]->shape) * (double)last_extent(step);
+    default: return results * (double)volume(&step->in[1]->shape) / (double)last_extent(step->in[1]);
+    }
+}

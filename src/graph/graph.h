@@ -86,7 +86,7 @@ typedef struct Offer {
     Shape grain;
     Cost (*cost)(const Node *node, const Box *box);
     uint32_t overwrites; /* bit i: the result may be stored over input i, if that has the same shape and strides */
-    bool (*run)(const struct Job *job); /* false if an index was out of range */
+    bool (*run)(const struct Job *job); /* false if an index was out of range; NULL on a GPU */
     const void *state;                  /* the solver's own */
     /* Unless this is 0, it also serves pieces of a matmul: see Node.piece. Their columns keep to the grain, and their
      * depth to multiples of this. A piece of the depth after the first has the continuation, if there is one, and adds
@@ -153,6 +153,7 @@ struct Node {
 
     bool constant;       /* the same on every run, so the constant block computes it */
     bool is_piece;       /* of a step that the planner divided */
+    bool is_part;        /* of a concatenation, whose strides it will get */
     const char *name;    /* of the user's tensor that it holds, or NULL */
     const char *origin;  /* the user's ops that it came from */
     const Offer *offer;  /* steps, once solvers are chosen */
@@ -183,6 +184,7 @@ typedef struct {
     int n_inputs, n_outputs;
     bool is_exact;               /* as in snug_options */
     bool multiplies_bf16;        /* the processor has an instruction for that */
+    bool is_for_gpu;             /* which does all steps that are not constant */
     bool recomputes;             /* some values are computed twice, to save memory */
     bool is_divided;             /* some products are made in pieces, for the same reason */
     bool is_swept;               /* no node has been added or replaced since sweep() */
@@ -233,6 +235,9 @@ bool is_pointwise(const Node *node, const Taps *taps);
 
 /* The type of what the primitive computes, before any epilogue. */
 Dtype core_dtype(const Node *node);
+
+/* The multiply-adds of a step's direct formula. */
+double products_of(const Node *step);
 
 /* The value under all of x's views. */
 const Node *viewed(const Node *x);

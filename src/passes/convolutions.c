@@ -5,16 +5,6 @@ static bool is_weight_gradient(const Node *x) {
     return x->prim == PRIM_CONV && x->conv.direction == CONV_BACKWARD_WEIGHTS;
 }
 
-/* The 16-bit floats that x, or what x views, was cast from. Otherwise x. A weight gradient reads all of both
- * operands, so no chain could cast them band by band; its solvers do that. */
-static Value before_widening(Graph *g, Value x) {
-    const Node *map = is_view(x) ? x->in[0] : x;
-    if (!is_op(map, OP_CAST) || (map->in[0]->dtype != SNUG_F16 && map->in[0]->dtype != SNUG_BF16) ||
-        map->dtype != SNUG_F32)
-        return x;
-    return is_view(x) ? same_view(g, x, map->in[0]) : map->in[0];
-}
-
 /* The outputs along a spatial axis that have a tap within the input's extent. */
 static Span touching_input(const Node *conv, int axis) {
     Taps taps = conv->conv.taps[axis - 1];
@@ -105,6 +95,7 @@ Value simplify_conv(Graph *g, const Node *conv) {
     if (!is_weight_gradient(conv))
         return conv->conv.direction == CONV_FORWARD ? skip_padding(g, conv) : join_pixels(g, conv);
     Node dw = *conv;
+    /* It reads all of both operands, so no chain could cast them band by band; its solvers do that. */
     dw.in = (Value[]){before_widening(g, conv->in[0]), before_widening(g, conv->in[1])};
     Value exchanged = suits_rows(last_extent(dw.in[1]), last_extent(dw.in[0])) ? exchange_operands(g, &dw) : KEEP;
     return exchanged || (dw.in[0] == conv->in[0] && dw.in[1] == conv->in[1]) ? exchanged : add_node(g, dw);

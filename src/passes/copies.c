@@ -94,6 +94,7 @@ static Value house_parts(Graph *g, Value node, void *context) {
             parts[i] = copy(g, part);
             parts[i]->constant = node->constant;
         }
+        parts[i]->is_part = true;
     }
     node->in = parts;
     return KEEP;

@@ -81,7 +81,7 @@ static bool is_vectorisable(const Node *node) {
     return fits_lane(node->dtype);
 }
 
-static bool may_take_in(const Fusion *f, const Node *map, int operand) {
+static bool may_take_in(const Graph *g, const Fusion *f, const Node *map, int operand) {
     const Node *x = f->operands[operand];
     int core = f->step ? f->step->n_core : 0;
     if (!is_step(x) || x->prim > PRIM_CONV || x->uses != f->reads[operand] || !same_extents(x, map) ||
@@ -89,6 +89,7 @@ static bool may_take_in(const Fusion *f, const Node *map, int operand) {
         f->n_instrs + x->expr.count >= MAX_INSTRS)
         return false;
     if (x->prim == PRIM_MAP) return true;
+    if (g->is_for_gpu && !x->constant && !is_int8(x->dtype)) return !f->step;
     if (is_int8(x->dtype) && !is_int8(map->dtype)) return false; /* its readers widen bytes as cheaply */
     /* An epilogue runs in place on what the step stored, unless that is a norm or a product of quads. */
     return !f->step && dtypes[core_dtype(x)].bits == 32 &&
@@ -96,10 +97,10 @@ static bool may_take_in(const Fusion *f, const Node *map, int operand) {
 }
 
 /* The latest operand goes first: it has to be computed last anyway. */
-static int next_operand(const Fusion *f, const Node *map) {
+static int next_operand(const Graph *g, const Fusion *f, const Node *map) {
     int best = -1;
     for (int i = 0; i < f->n_operands; i++)
-        if (may_take_in(f, map, i) && (best < 0 || f->operands[i]->id > f->operands[best]->id)) best = i;
+        if (may_take_in(g, f, map, i) && (best < 0 || f->operands[i]->id > f->operands[best]->id)) best = i;
     return best;
 }
 
@@ -108,7 +109,7 @@ static Value fuse_map(Graph *g, Value map, void *context) {
     if (map->prim != PRIM_MAP) return KEEP;
     Fusion f = {.origin = map->origin};
     emit_node(&f, map);
-    for (int i; is_vectorisable(map) && (i = next_operand(&f, map)) >= 0;) take_in(g->pool, &f, i);
+    for (int i; is_vectorisable(map) && (i = next_operand(g, &f, map)) >= 0;) take_in(g->pool, &f, i);
 
     Node fused = f.step ? *f.step : *map;
     Value inputs[MAX_OPERANDS];

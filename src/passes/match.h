@@ -34,6 +34,9 @@ static inline bool has_weights(const Node *product) {
 /* The other operand of a commutative `op` that has the number `wanted`, to six digits, as one. */
 Value beside(const Node *node, Opcode op, double wanted);
 
+/* The same view of the 16-bit floats that x was widened from, or else x. */
+Value before_widening(Graph *g, Value x);
+
 /* A constant scale for each channel, in the form in which weights may be multiplied by it; or NULL if they may not. */
 Value foldable_scale(Graph *g, Value scale);
 

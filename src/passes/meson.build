@@ -8,6 +8,7 @@ sources += files(
   'fuse.c',
   'integers.c',
   'layout.c',
+  'narrow.c',
   'norms.c',
   'requantize.c',
   'scales.c',

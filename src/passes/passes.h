@@ -27,6 +27,9 @@ void simplify(Graph *g);
 /* Halves the sums that are so long that their rounding errors would add up. */
 void split_long_sums(Graph *g);
 
+/* Lets folds and products read narrow floats as they are, which a GPU widens in its registers. */
+void read_narrow_floats(Graph *g);
+
 /* Joins maps with each other, and makes them epilogues of the steps that feed them. */
 void fuse(Graph *g);
 

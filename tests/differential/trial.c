@@ -147,6 +147,33 @@ static void execute_in_stages(const Trial *t, const Execution *execution) {
     }
 }
 
+static void *copy_on_gpu(const Trial *t, const Gpu *gpu, const void *data, int64_t bytes) {
+    void *copy = gpu->allocate(t->pool, gpu, bytes);
+    gpu->copy(t->pool, gpu, copy, data, bytes);
+    return copy;
+}
+
+/* On tensors in the GPU's memory, where an input that is in its pair's output stays in it. */
+static void enqueue(const Trial *t, const snug_program *program, const void **inputs, void **outputs, void *arena) {
+    const Gpu *gpu = program->gpu;
+    size_t n_outputs = snug_output_count(program);
+    void **results = NEW(t->pool, void *, n_outputs);
+    for (size_t i = 0; i < n_outputs; i++)
+        results[i] = copy_on_gpu(t, gpu, outputs[i], bytes_in(snug_output(program, i)));
+    for (size_t i = 0; i < snug_input_count(program); i++) {
+        size_t pair = 0;
+        while (pair < n_outputs && outputs[pair] != inputs[i]) pair++;
+        if (inputs[i])
+            inputs[i] =
+                pair < n_outputs ? results[pair] : copy_on_gpu(t, gpu, inputs[i], bytes_in(snug_input(program, i)));
+    }
+    snug_error error;
+    check(t, snug_enqueue(program, inputs, results, arena, NULL, &error), &error);
+    check(t, snug_wait(program, NULL, &error), &error);
+    for (size_t i = 0; i < n_outputs; i++)
+        gpu->copy(t->pool, gpu, outputs[i], results[i], bytes_in(snug_output(program, i)));
+}
+
 /* The first run is a caller's. The second has the pairs in place, and goes stage by stage. */
 static void **execute(const Trial *t, const snug_program *program, const void **given, bool second) {
     const void **inputs = pool_copy(t->pool, given, (int64_t)snug_input_count(program), sizeof *given);
@@ -163,7 +190,10 @@ static void **execute(const Trial *t, const snug_program *program, const void **
     }
     snug_error error;
     void *arena = guarded(t, round_up((int64_t)snug_arena_bytes(program), SNUG_ALIGNMENT), NULL);
-    if (second)
+    if (program->gpu) arena = copy_on_gpu(t, program->gpu, arena, (int64_t)snug_arena_bytes(program));
+    if (second && program->gpu)
+        enqueue(t, program, inputs, outputs, arena);
+    else if (second)
         execute_in_stages(t, &(Execution){program->plan, inputs, outputs, program->addresses, arena});
     else
         check(t->pool, snug_execute(program, inputs, outputs, arena, &error), &error);
@@ -225,5 +255,22 @@ void run_trials(const Trial *t) {
     options.arena_limit = SNUG_SMALLEST;
     int64_t least = (int64_t)snug_arena_bytes(run_trial(t, options).program);
     options.arena_limit = roll(&dice, least, max64(least, (int64_t)snug_arena_bytes(usual.program)));
+    run_trial(t, options);
+}
+
+void run_gpu_trials(const Trial *t) {
+    Dice dice = seeded_dice(~t->seed);
+    snug_options options = {.device = SNUG_CUDA};
+    const Graph *g = run_trial(t, options).program->plan->graph;
+    bool has_products = false;
+    EACH_NODE (node, g) has_products |= is_tunable(node->prim, true) && !node->constant;
+    if (!has_products) return;
+    int seen = 0;
+    for (Candidate c = {.on_gpu = true}; next_candidate(&c);)
+        EACH_NODE (node, g)
+            if (node->prim == c.solver->prim && is_tunable(node->prim, true) && one_in(&dice, ++seen))
+                options.solver = pool_printf(t->pool, "%s:%d", c.solver->name, c.variant);
+    options.isa = one_in(&dice, 3) ? "sm_80" : NULL;
+    options.planner = roll(&dice, SNUG_PLANNER_PACKED, SNUG_PLANNER_NONE);
     run_trial(t, options);
 }

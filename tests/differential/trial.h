@@ -36,3 +36,6 @@ Outcome run_trial(const Trial *trial, snug_options options);
 /* Also runs with another planner and thread count, which must give the same bits, with a forced solver, and under
  * limits, which must be met. The seed picks them all, and the instruction set. */
 void run_trials(const Trial *trial);
+
+/* With the tensors on the host and then on the GPU, which must give the same bits; and again with a forced solver. */
+void run_gpu_trials(const Trial *trial);

@@ -13,6 +13,8 @@ from ._rules import aten
 BEYOND_CORE = [
     aten.native_group_norm,
     aten.native_batch_norm_backward,
+    aten.cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward,
     aten.elu,
     aten.log2,
     aten.log10,

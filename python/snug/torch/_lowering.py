@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from .._library import MAX_RANK
@@ -29,10 +29,17 @@ def is_view(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.aten._unsafe_view.default
 
 
+def device_of(graph: Graph) -> torch.device:
+    """Where a graph's programs run: on the first GPU that it uses, if any. The ops of other devices stay PyTorch's."""
+    tensors = (x for node in graph.nodes if isinstance(x := traced(node), torch.Tensor))
+    return next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+
+
 class Sizes:
     """What PyTorch's symbols stand for. Without bindings, they have the values that they were traced with."""
 
     def __init__(self, bindings: Sequence[tuple[Any, Any]] = ()) -> None:
+        self.device: torch.device | None = None  # until it is known, any will do
         self._is_bound = bool(bindings)
         self._values = {symbol.node.expr: value for symbol, value in bindings if isinstance(symbol, torch.SymInt)}
 
@@ -51,7 +58,9 @@ class Sizes:
 
     def tensor(self, name: str, example: Any) -> Value:
         require(isinstance(example, torch.Tensor), "an operand is not a tensor")
-        require(example.is_cpu and example.layout == torch.strided, "a tensor is not a dense one on the CPU")
+        require(example.layout == torch.strided, "a tensor is not dense")
+        usable = example.device == self.device if self.device else example.is_cpu or example.is_cuda
+        require(usable, f"a tensor is on {example.device}")
         require(example.dtype in TYPES, f"there are no fast kernels for {example.dtype}")
         shape = self.of(example.shape)
         require(all(shape) and len(shape) <= MAX_RANK, f"a tensor is empty, or has over {MAX_RANK} axes")

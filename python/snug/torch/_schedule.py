@@ -11,9 +11,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._library import Error, Options, OverLimitError
+from .._library import DEVICES, Error, Options, OverLimitError
 from ._frozen import Frozen
-from ._lowering import Sizes, traced
+from ._lowering import Sizes, device_of, traced
 from ._memory import Recycler
 from ._segment import Segment, Strides, Values
 from ._split import Split, size_of
@@ -59,6 +59,7 @@ class Schedule:
     def __init__(self, task: Task, sizes: Sizes, given: dict[Node, Strides], plan_only: bool = False) -> None:
         self._task, self._sizes, self._plan_only = task, sizes, plan_only
         graph = task.module.graph
+        sizes.device = device_of(graph)
         self._inputs, self._output = graph.find_nodes(op="placeholder"), graph.output_node()
         self._outputs: Any = self._output.args[0]
         self._frozen = {self._inputs[i] for i in task.weights if task.freeze}
@@ -162,6 +163,9 @@ class Schedule:
             raise OverLimitError(f"the tensors that the {self._task.direction} pass holds come to {held} bytes")
         options = Options(torch.get_num_threads(), exact=self._task.exact, plan_only=self._plan_only)
         options.caller_arena = bool(limit) or not self._frozen  # the library's own lies in huge pages
+        if self._sizes.device and self._sizes.device.type == "cuda":
+            options.device, options.gpu, options.caller_arena = DEVICES.index("cuda"), self._sizes.device.index, True
+            options.tf32 = torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
         options.arena_limit = limit and limit - held
         segment = Segment(calls, inputs, outputs, self._frozen, options)
         for result in segment.results:

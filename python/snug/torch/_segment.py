@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._cuda import addresses, enqueue
 from .._graph import Compiled, Graph
 from .._library import Options, call, library
 from .._plan import Plan
@@ -20,17 +21,17 @@ Values = dict[Node, Any]
 class Result:
     """An output port."""
 
-    def __init__(self, node: Node, value: Value, strides: list[int], span: int) -> None:
+    def __init__(self, node: Node, value: Value, strides: list[int], span: int, gpu: torch.device | None) -> None:
         self.node, self.strides, self.size = node, strides, span * value.dtype.itemsize
         self._layout = value.dtype, value.shape, strides
         self.recycler: Recycler | None = None
+        self._gpu = gpu
 
     def new(self) -> torch.Tensor:
+        if self._gpu:
+            dtype, shape, strides = self._layout
+            return torch.empty_strided(shape, strides, dtype=dtype, device=self._gpu)
         return self.recycler.take(self.size, *self._layout) if self.recycler else new_tensor(self.size, *self._layout)
-
-
-def addresses(tensors: Sequence[torch.Tensor]) -> Any:
-    return (c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
 
 
 class Segment:
@@ -44,6 +45,7 @@ class Segment:
         frozen: Collection[Node],
         options: Options,
     ) -> None:
+        self._gpu = torch.device("cuda", options.gpu) if options.device else None
         self._builder = builder = Builder()
         for node, (value, strides) in inputs.items():
             builder.describe(value, strides, constant=node in frozen)
@@ -57,7 +59,7 @@ class Segment:
         by_name = {node.name: node for node in inputs}
         self._inputs = [by_name[port.name] for port in self.compiled.inputs]
         self.results = [
-            Result(node, value, [stride // port.dtype.itemsize for stride in port.strides], port.span)
+            Result(node, value, [stride // port.dtype.itemsize for stride in port.strides], port.span, self._gpu)
             for (node, (value, _)), port in zip(outputs.items(), self.compiled.outputs, strict=True)
         ]
         self._take_arena = new_tensor if options.arena_limit else shared_arena.take
@@ -74,8 +76,11 @@ class Segment:
         for port, node in self._variables:
             inputs[port] = values[node].data_ptr()
         outputs = [result.new() for result in self.results]
-        size = self.compiled.arena_bytes
-        arena = None if self._owns_arena else self._take_arena(size, torch.uint8, [size], [1])
-        address = None if arena is None else c_void_p(arena.data_ptr())
-        call(library.snug_execute, self.compiled.handle, inputs, addresses(outputs), address)
+        if self._gpu:
+            enqueue(self.compiled, inputs, outputs, self._gpu)
+        else:
+            size = self.compiled.arena_bytes
+            arena = None if self._owns_arena else self._take_arena(size, torch.uint8, [size], [1])
+            address = None if arena is None else c_void_p(arena.data_ptr())
+            call(library.snug_execute, self.compiled.handle, inputs, addresses(outputs), address)
         values.update(zip([result.node for result in self.results], outputs, strict=True))

@@ -1,12 +1,7 @@
 #include "backend/solvers/geometry.h"
 
-/* The taps first, first - step, ... of one axis, in the order in which a class reads its input. */
-typedef struct {
-    int64_t first, step;
-} TapRange;
-
 /* Tap k reaches pixel p from output (p + pad - k * dilation) / stride, if that is whole. */
-static Taps backward_taps(Taps forward, int64_t pixel, TapRange *range) {
+Taps backward_taps(Taps forward, int64_t pixel, TapRange *range) {
     int64_t common = gcd(forward.stride, forward.dilation), k = forward.size - 1;
     while (k >= 0 && (pixel + forward.pad - k * forward.dilation) % forward.stride) k--;
     *range = (TapRange){k, forward.stride / common};

@@ -25,6 +25,14 @@ typedef struct {
     const float *zeros; /* a pixel of padding */
 } Geometry;
 
+/* The taps first, first - step, ... of one axis, in the order in which a class reads its input. */
+typedef struct {
+    int64_t first, step;
+} TapRange;
+
+/* The taps of the class that starts at `pixel` of one axis. */
+Taps backward_taps(Taps forward, int64_t pixel, TapRange *range);
+
 Geometry geometry_of(const Problem *problem); /* of any type */
 
 /* Of the products that the classes of a backward convolution form, about how many are not with padding. */

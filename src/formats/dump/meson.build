@@ -8,7 +8,6 @@ sources += files(
 )
 
 # The page becomes two C strings, between which the plan is written. Reading the files makes the build depend on them.
-fs = import('fs')
 page = fs.read('page.html').replace('@STYLE@', fs.read('page.css')).replace('@SCRIPT@', fs.read('page.js'))
 halves = page.replace('\\', '\\\\').replace('"', '\\"').replace('?', '\\?').replace('\n', '\\n').split('@PLAN@')
 configure_file(output: 'page.h',

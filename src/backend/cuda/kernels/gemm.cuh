@@ -1,0 +1,132 @@
+/* Any product on the tensor cores, as an implicit GEMM: a block has ROWS by COLUMNS of the result, and its share of the
+ * depth. Expects what write_contraction() writes, the Sides Left and Right, PRECISION, and a ring of SLOTS stages, of
+ * which PENDING are still being multiplied when the next begins. */
+#include "products.cuh"
+
+constexpr int SLOT_BYTES = Tile<Left>::BYTES + Tile<Right>::BYTES, AHEAD = SLOTS - 1 - PENDING;
+constexpr Index STAGES = ceil_div<Index>(DEPTH, Tile<Left>::STAGE_DEPTH);
+
+INLINE char *left_tile(int slot) { return shared_memory() + slot * SLOT_BYTES; }
+INLINE char *right_tile(int slot) { return left_tile(slot) + Tile<Left>::BYTES; }
+INLINE int slot_after(int slot, int distance) { return slot + distance - (slot + distance >= SLOTS ? SLOTS : 0); }
+
+struct Corner {
+    Spot batch;
+    Index row, column;
+};
+
+/* Blocks that run together share their rows. */
+INLINE Corner own_corner() {
+    constexpr uint32 ACROSS = ceil_div<Index>(Columns::COUNT, COLUMNS), DOWN = ceil_div<Index>(Rows::COUNT, ROWS);
+    return {Batch::at(blockIdx.x / ACROSS / DOWN, origin()), Index(blockIdx.x / ACROSS % DOWN) * ROWS,
+            Index(blockIdx.x % ACROSS) * COLUMNS};
+}
+
+INLINE void sum_depth(const Arguments &arguments, const Corner &corner, Sums &totals) {
+    Index split = SPLITS > 1 ? blockIdx.y : 0, first = int64(split) * STAGES / SPLITS;
+    Index count = int64(split + 1) * STAGES / SPLITS - first;
+    Loader<Left> left(corner.batch, corner.row);
+    Loader<Right> right(corner.batch, corner.column);
+    auto fetch = [&](Index stage) {
+        if (stage >= count) return;
+        left.fetch(arguments, first + stage);
+        right.fetch(arguments, first + stage);
+    };
+    auto put = [&](Index stage, int slot) {
+        if (stage >= count) return;
+        left.put(left_tile(slot));
+        right.put(right_tile(slot));
+    };
+
+    if (!HAS_WEIGHTS) await_previous_kernel();
+    UNROLL for (int stage = 0; stage < AHEAD; stage++) if (stage < count)
+        right.copy(arguments, first + stage, right_tile(stage));
+    if (HAS_WEIGHTS) await_previous_kernel();
+    UNROLL for (int stage = 0; stage < AHEAD; stage++) {
+        if (stage < count) left.copy(arguments, first + stage, left_tile(stage));
+        group_copies();
+    }
+    fetch(0);
+    put(0, 0);
+    fetch(1);
+
+    Sums parts = {};
+    Sums &sums = PRECISION == SPLIT ? parts : totals;
+    int slot = 0;
+#pragma unroll 1
+    for (Index stage = 0; stage < count; stage++, slot = slot_after(slot, 1)) {
+        await_copies<AHEAD - 1>();
+        publish_stores();
+        __syncthreads();
+        start_stage(sums, left_tile(slot), right_tile(slot), stage > 0);
+        if (stage + AHEAD < count) {
+            left.copy(arguments, first + stage + AHEAD, left_tile(slot_after(slot, AHEAD)));
+            right.copy(arguments, first + stage + AHEAD, right_tile(slot_after(slot, AHEAD)));
+        }
+        group_copies();
+        put(stage + 1, slot_after(slot, 1));
+        fetch(stage + 2);
+        await_products<PENDING>(sums);
+        UNROLL for (int i = 0; i < COLUMNS / 2 && PRECISION == SPLIT; i++) totals[i] += parts[i];
+    }
+    await_products<0>(sums);
+}
+
+/* ---- The sums go through shared memory, so that threads can take them in the order of the result ---- */
+
+/* Swizzled against bank conflicts: when it is written, and when it is read along either axis. */
+INLINE Result *staged(uint32 row, uint32 column) {
+    uint32 swizzle = (row % 4 * 2 + row / 4 % 2) ^ column / 32 % 2;
+    return (Result *)shared_memory() + row * COLUMNS + (column ^ swizzle * 4);
+}
+
+template <int N> struct alignas(4 * N) Neighbours { Result at[N]; };
+
+INLINE void stage_sums(const Sums &sums) {
+    uint32 row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+    __syncthreads();
+    UNROLL for (int i = 0; i < COLUMNS / 2; i += 2) *
+        (Neighbours<2> *)staged(row + i % 4 * 4, column + i / 4 * 8) = {sums[i], sums[i + 1]};
+    __syncthreads();
+}
+
+struct Share {
+    uint32 row, column;
+    Point point;
+    bool exists;
+};
+
+/* The i-th run that a thread finishes. */
+INLINE Share own_share(const Corner &corner, int i) {
+    constexpr int ACROSS = COLUMNS / WIDTH;
+    uint32 run = threadIdx.x % THREADS + i * THREADS;
+    uint32 row = STORES_DOWN ? run % ROWS : run / ACROSS, column = (STORES_DOWN ? run / ROWS : run % ACROSS) * WIDTH;
+    Index own_row = corner.row + row, own_column = corner.column + column;
+    Spot spot = Rows::at(least(own_row, Rows::COUNT - 1), corner.batch);
+    spot = Columns::at(least<Index>(own_column, Columns::COUNT - WIDTH), spot);
+    return {row, column, in_slab(spot.out, blockIdx.y), own_row < Rows::COUNT && own_column < Columns::COUNT};
+}
+
+INLINE void finish_share(const Arguments &arguments, const Share &share, const Operands &operands) {
+    constexpr int N = least(WIDTH, 4);
+    Result results[WIDTH];
+    UNROLL for (int i = 0; i < WIDTH; i += N) {
+        Neighbours<N> some = *(const Neighbours<N> *)staged(share.row, share.column + i);
+        UNROLL for (int e = 0; e < N; e++) results[i + e] = some.at[e];
+    }
+    if (share.exists) finish(arguments, share.point, operands, results);
+}
+
+KERNEL(THREADS, BLOCKS)(const Arguments arguments) {
+    constexpr int SHARES = ROWS * COLUMNS / WIDTH / THREADS, TOGETHER = least(SHARES, 4);
+    Corner corner = own_corner();
+    Sums sums = {};
+    sum_depth(arguments, corner, sums);
+    stage_sums(sums);
+#pragma unroll 1
+    for (int first = 0; first < SHARES; first += TOGETHER) {
+        Operands operands[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) operands[i] = fetch(arguments, own_share(corner, first + i).point);
+        UNROLL for (int i = 0; i < TOGETHER; i++) finish_share(arguments, own_share(corner, first + i), operands[i]);
+    }
+}

@@ -1,0 +1,20 @@
+sources += files(
+  'compiler.c',
+  'contraction.c',
+  'device.c',
+  'launch.c',
+  'library.c',
+  'load.c',
+  'run.c',
+  'script.c',
+  'solvers/cublaslt.c',
+  'solvers/cudnn.c',
+  'solvers/fold.c',
+  'solvers/gemm.c',
+  'solvers/lines.c',
+  'solvers/map.c',
+  'solvers/tensor_cores.c',
+  'solvers/vendor.c',
+  'source.c',
+)
+subdir('kernels')

@@ -1,0 +1,170 @@
+#include "backend/cuda/solvers/gemm.h"
+
+#include <stdlib.h>
+
+static bool is_half(Dtype dtype) { return dtype == SNUG_F16 || dtype == SNUG_BF16; }
+
+const char *find_precision(const Device *device, const Work *work, Precision *precision) {
+    Dtype a = work->in[LEFT].dtype, b = work->in[RIGHT].dtype;
+    *precision = AS_STORED;
+    if ((is_int8(a) && is_int8(b)) || (is_half(a) && a == b)) return NULL;
+    if (work->core != SNUG_F32) return "has a type that tensor cores do not take";
+    *precision = device->options.tf32 ? TF32 : SPLIT;
+    return *precision == SPLIT && device->options.exact ? "is ruled out by the exact math mode" : NULL;
+}
+
+/* ---- Planning ---- */
+
+static const Walk *lines_of(const Contraction *c, Side side) { return side == LEFT ? &c->rows : &c->columns; }
+
+static Feed plan_feed(const TiledGemm *g, const Operand *x, Side side, int lines) {
+    enum { NARROWEST_COPY = 4, TRANSPOSED_LINES = 64 };
+    const Contraction *c = g->c;
+    Feed feed = {g->precision == AS_STORED ? x->dtype : SNUG_F32, lines, ALONG_DEPTH, .is_regular = true, true};
+    int size = element_bytes(feed.item);
+    for (feed.unit = WIDEST_ACCESS / size; feed.unit > 1 && feed.unit * size >= NARROWEST_COPY; feed.unit /= 2) {
+        if (has_packed_runs(c, &c->depth, x, side, feed.unit)) return feed;
+        if (!is_half(feed.item) || lines < TRANSPOSED_LINES ||
+            !has_packed_runs(c, lines_of(c, side), x, side, feed.unit))
+            continue;
+        feed.path = TRANSPOSED;
+        return feed;
+    }
+    if (lines_of(c, side)->count && llabs(first_stride(lines_of(c, side), side)) < llabs(first_stride(&c->depth, side)))
+        feed.path = ALONG_LINES;
+    feed.unit = (feed.path == ALONG_LINES ? WIDEST_ACCESS : NARROWEST_COPY) / size;
+    feed.is_regular = has_runs(&c->depth, side, feed.unit);
+    feed.at_once = false;
+    return feed;
+}
+
+static bool is_copied(const TiledGemm *g, Side side) { return g->feeds[side].at_once && g->precision == AS_STORED; }
+
+static int count_pieces(const Feed *feed) { return feed->lines * ROW_BYTES / (feed->unit * element_bytes(feed->item)); }
+
+static int count_registers(const TiledGemm *g) {
+    enum { OTHERS = 40 };
+    int count = OTHERS + g->feeds[RIGHT].lines / 2 * (g->precision == SPLIT ? 2 : 1);
+    for (Side side = LEFT; side <= RIGHT; side++) {
+        const Feed *feed = &g->feeds[side];
+        if (feed->path == ALONG_DEPTH) count += count_pieces(feed) / g->threads * (side == LEFT ? 3 : 1);
+        if (!is_copied(g, side)) count += feed->lines * ROW_BYTES / 4 / g->threads;
+    }
+    return count;
+}
+
+/* Several blocks on a processor hide each other's starts and ends. One that is alone there needs a deeper ring, but
+ * leaves room for the next kernel to start in if it can. */
+static void share_processor(const Device *device, TiledGemm *g) {
+    enum { REGISTERS = 1 << 16, MOST_REGISTERS = 255, RESERVED = 1024, MOST_BLOCKS = 4, DEEP = 4, DEEPEST = 8 };
+    int rows = g->feeds[LEFT].lines, columns = g->feeds[RIGHT].lines, registers = count_registers(g);
+    int slot = (rows + columns) * ROW_BYTES * (g->precision == SPLIT ? 2 : 1), sums = rows * columns * 4;
+    bool copies = is_copied(g, LEFT) || is_copied(g, RIGHT);
+    int64_t stages = ceil_div(g->stages, g->splits), fewest = min64(stages, copies ? 3 : 2);
+    int64_t wanted = min64(ceil_div(g->tiles * g->splits, device->processors), MOST_BLOCKS);
+    g->blocks = registers > MOST_REGISTERS ? 0 : (int)min64(wanted, REGISTERS / (g->threads * registers));
+    while (g->blocks && device->shared_bytes / g->blocks - RESERVED < max64(fewest * slot, sums)) g->blocks--;
+    if (!g->blocks) return;
+    int room = (device->shared_bytes / g->blocks - RESERVED) / slot,
+        half = (device->shared_bytes / 2 - RESERVED) / slot;
+    if (g->blocks == 1 && half >= DEEP) room = half;
+    g->slots = stages <= room ? (int)min64(stages + 2, DEEPEST) : (int)min64(room, DEEPEST);
+    if (!copies) g->slots = (int)min64(g->slots, g->precision == SPLIT ? 2 : 3);
+    g->slots = (int)max64(g->slots, 2);
+    g->pending = device->has_wgmma && g->precision != SPLIT && g->slots >= (copies ? DEEP : 3);
+    g->shared_bytes = (int)max64(min64(g->slots, stages) * slot, sums);
+}
+
+TiledGemm plan_gemm(const Device *device, const Work *work, const Contraction *c, Shape tile, int64_t splits) {
+    TiledGemm g = {c, .tiles = walk_count(&c->batch), .splits = splits, .threads = 2 * (int)tile.dim[LEFT]};
+    find_precision(device, work, &g.precision);
+    for (Side side = LEFT; side <= RIGHT; side++) {
+        g.feeds[side] = plan_feed(&g, &work->in[side], side, (int)tile.dim[side]);
+        g.tiles *= ceil_div(walk_count(lines_of(c, side)), tile.dim[side]);
+    }
+    g.stages = ceil_div(walk_count(&c->depth), ROW_BYTES / element_bytes(g.feeds->item));
+    share_processor(device, &g);
+    return g;
+}
+
+/* ---- Time ---- */
+
+/* The instructions that all threads issue for a stage of one operand. */
+static double feed_instructions(const TiledGemm *g, Side side) {
+    const Feed *feed = &g->feeds[side];
+    double each = feed->at_once ? 8 : feed->is_regular ? 8 + 3 * feed->unit : 16 * feed->unit;
+    return count_pieces(feed) * (each + (g->precision == SPLIT ? 4 : g->precision == TF32) * feed->unit);
+}
+
+/* What a stage takes of a processor: its tensor cores, its shared memory, its link to L2, or its schedulers. */
+static double stage_cycles(const Device *device, const TiledGemm *g) {
+    double rows = g->feeds[LEFT].lines, columns = g->feeds[RIGHT].lines, band = device->has_wgmma ? 64 : 16;
+    double products = g->precision == SPLIT ? 3 : 1;
+    double multiplying = products * rows * columns / (device->architecture == 90 ? 32 : 16);
+    double reading = products * rows / band * (band + columns) + (rows + columns) * (g->precision == SPLIT ? 2 : 1);
+    double fetching = (rows + columns) * ROW_BYTES / 48;
+    double issuing = (feed_instructions(g, LEFT) + feed_instructions(g, RIGHT)) / 64;
+    return overlapped(overlapped(multiplying, reading), overlapped(fetching, issuing));
+}
+
+double gemm_seconds(const Device *device, const TiledGemm *g) {
+    const double start_and_end = 2000, memory_latency = 800, barrier = 150, sums_per_cycle = 12;
+    double stages = (double)ceil_div(g->stages, g->splits), stage = stage_cycles(device, g);
+    double tiles = (double)ceil_div(g->tiles * g->splits, device->processors), waves = ceil(tiles / g->blocks);
+    double finishing = g->feeds[LEFT].lines * g->feeds[RIGHT].lines / sums_per_cycle;
+    int ahead = is_copied(g, LEFT) && is_copied(g, RIGHT) ? g->slots - 1 - g->pending : 1;
+    double alone = start_and_end + finishing + stages * fmax(stage + barrier, memory_latency / ahead);
+    return overlapped(tiles * (stages * stage + finishing), waves * alone) / device->hertz;
+}
+
+/* ---- Source ---- */
+
+static void write_instructions(Kernel *k, const TiledGemm *g) {
+    Dtype a = g->feeds[LEFT].item, b = g->feeds[RIGHT].item;
+    const char *left = a == SNUG_F32 ? "tf32" : dtypes[a].name, *right = b == SNUG_F32 ? "tf32" : dtypes[b].name;
+    const char *sum = dtypes[k->work->core].name;
+    int depth = 32 / element_bytes(a);
+    say(k, "#define COLUMNS %d\n#define SUM_REGISTER \"+%c\"", g->feeds[RIGHT].lines, is_float(a) ? 'f' : 'r');
+    if (!k->script->device->has_wgmma) {
+        say(k, "#define MMA_TYPES \"k%d.row.col.%s.%s.%s.%s\"", depth, sum, left, right, sum);
+        return;
+    }
+    say(k, "#define WGMMA_TYPES \"k%d.%s.%s.%s\"", depth, sum, left, right);
+    if (is_half(a))
+        say(k, "#define WGMMA_FLAGS \", 1, 1, %d, %d\"", g->feeds[LEFT].path == TRANSPOSED,
+            g->feeds[RIGHT].path == TRANSPOSED);
+    else
+        say(k, "#define WGMMA_FLAGS \"%s\"", is_float(a) ? ", 1, 1" : "");
+}
+
+static void write_feed(Kernel *k, const TiledGemm *g, Side side) {
+    const Feed *feed = &g->feeds[side];
+    say(k, "struct %s {\n    using Source = In%d;\n    using Item = %s;\n    using Lines = %s;",
+        side ? "Right" : "Left", side, dtypes[feed->item].name, side ? "Columns" : "Rows");
+    say(k, "    static constexpr int IS_LEFT = %d, LINES = %d, PATH = %d, UNIT = %d, IS_REGULAR = %d, AT_ONCE = %d;",
+        side == LEFT, feed->lines, feed->path, feed->unit, feed->is_regular, feed->at_once);
+    say(k, "    static constexpr Index STEP = %lld;\n};", (long long)first_stride(&g->c->depth, side));
+}
+
+/* Whether the result's neighbours in memory are in the next row. */
+static bool stores_down(const Operand *out, const Contraction *c) {
+    return c->rows.count && out->strides.dim[c->rows.digits->out_axis] == 1;
+}
+
+void add_gemm(Script *script, const Work *work, const TiledGemm *g) {
+    const Contraction *c = g->c;
+    Kernel k = begin_kernel(script, work, work->out.shape.rank - 1, widest_run(work, walk_count(&c->columns)));
+    say_walk(&k, "Batch", &c->batch);
+    say_walk(&k, "Rows", &c->rows);
+    say_walk(&k, "Columns", &c->columns);
+    write_contraction(&k, c, g->splits);
+    write_instructions(&k, g);
+    write_feed(&k, g, LEFT);
+    write_feed(&k, g, RIGHT);
+    say(&k, "constexpr int ROWS = %d, PRECISION = %d, SLOTS = %d, PENDING = %d, BLOCKS = %d;", g->feeds[LEFT].lines,
+        g->precision, g->slots, g->pending, g->blocks);
+    say(&k, "constexpr bool HAS_WEIGHTS = %d, STORES_DOWN = %d;", work->in[RIGHT].is_constant,
+        stores_down(&work->out, c));
+    end_kernel(&k, "gemm.cuh", (Grid){g->tiles, g->splits, g->threads, g->shared_bytes}, 1);
+    add_seconds(script, work, gemm_seconds(script->device, g));
+}

@@ -1,0 +1,94 @@
+/* Products on snug's own tensor-core kernel, with a variant for each size of tile. */
+#include "backend/cuda/solvers/gemm.h"
+
+static const struct {
+    int rows, columns;
+} tiles[] = {{128, 128}, {128, 256}, {128, 64}, {64, 64}, {64, 128}, {64, 32}, {256, 128}, {256, 64}};
+
+static Shape tile_of(const Script *script) {
+    return SHAPE(tiles[script->variant].rows, tiles[script->variant].columns);
+}
+
+/* Infinite if the tile does not fit. */
+static double split_seconds(const Script *script, const Work *work, Contractions all, int64_t splits) {
+    const double adding = 2.5e-6;
+    const Device *device = script->device;
+    double slabs = (double)splits * (double)bytes_of(work->core, volume(&work->out.shape));
+    double seconds = splits > 1 ? adding + 2 * slabs / device->bandwidth : 0;
+    for (int i = 0; i < all.count; i++) {
+        TiledGemm gemm = plan_gemm(device, work, &all.parts[i], tile_of(script), splits);
+        seconds += gemm.blocks ? gemm_seconds(device, &gemm) : INFINITY;
+    }
+    return seconds;
+}
+
+/* The depth is split if there are too few tiles for the processors. */
+static int64_t best_splits(const Script *script, const Work *work, Contractions all) {
+    enum { MOST_BLOCKS = 4 };
+    TiledGemm whole = plan_gemm(script->device, work, all.parts, tile_of(script), 1);
+    int64_t most = min64(whole.stages, MOST_BLOCKS * script->device->processors / whole.tiles), best = 1;
+    double least = split_seconds(script, work, all, 1);
+    for (int64_t splits = 2; splits <= most; splits += 1 + splits / 32) {
+        double seconds = split_seconds(script, work, all, splits);
+        if (seconds < least) least = seconds, best = splits;
+    }
+    return least < INFINITY ? best : 0;
+}
+
+static const char *multiply(Script *script, const Work *work) {
+    Contractions all = contractions_of(script, work);
+    int64_t splits = decide(script, script->is_draft ? best_splits(script, work, all) : 0);
+    if (!splits) return "needs more registers or shared memory than such a tile leaves";
+    Work parts = begin_split(script, work, FOLD_SUM, splits);
+    for (int i = 0; i < all.count; i++) {
+        TiledGemm gemm = plan_gemm(script->device, work, &all.parts[i], tile_of(script), splits);
+        /* Only strides that the planner has changed can make the tile too large now. */
+        if (!gemm.blocks) gemm = plan_gemm(script->device, work, &all.parts[i], SHAPE(64, 32), splits);
+        add_gemm(script, &parts, &gemm);
+    }
+    end_split(script, work, &parts, FOLD_SUM, splits);
+    return NULL;
+}
+
+static bool has_weights(const Node *node) {
+    return node->prim == PRIM_MATMUL || node->conv.direction != CONV_BACKWARD_WEIGHTS;
+}
+
+Shape filter_order(const Node *conv, bool outputs_first) {
+    int last = conv->shape.rank - 1;
+    Shape order = {last + 1, {last - !outputs_first}};
+    for (int place = 1; place < last; place++) order.dim[place] = place - 1;
+    order.dim[last] = last - outputs_first;
+    return order;
+}
+
+/* Tiles are copied fastest along the depth. */
+static Shape depth_last(const Node *node) {
+    return node->prim == PRIM_MATMUL ? by_columns(node->shape.rank)
+                                     : filter_order(node, node->conv.direction == CONV_FORWARD);
+}
+
+/* Reads the operands where they lie, whatever their layout. */
+static const char *write_direct(Script *script) {
+    const char *why_not = find_precision(script->device, &script->work, &(Precision){0});
+    if (why_not) return why_not;
+    if (has_weights(script->node)) order_weights(script, depth_last(script->node));
+    return multiply(script, &script->work);
+}
+
+/* Copies them to channels-last first. The kernel stores the result in any layout, so that needs no copy. */
+static const char *write_transposing(Script *script) {
+    const Node *node = script->node;
+    const char *why_not = find_precision(script->device, &script->work, &(Precision){0});
+    if (why_not) return why_not;
+    if (has_weights(node)) order_weights(script, depth_last(node));
+    Work work = script->work;
+    Shape channels_last = identity_order(node->shape.rank);
+    work.in[LEFT] = in_order(script, &work.in[LEFT], channels_last);
+    work.in[RIGHT] = in_order(script, &work.in[RIGHT], has_weights(node) ? depth_last(node) : channels_last);
+    return script->scratch_bytes ? multiply(script, &work) : "has nothing to transpose";
+}
+
+const Solver tensor_matmul_solver = CUDA_SOLVER("tensor_matmul", PRIM_MATMUL, COUNT(tiles), write_direct);
+const Solver tensor_conv_solver = CUDA_SOLVER("tensor_conv", PRIM_CONV, COUNT(tiles), write_direct);
+const Solver transposing_conv_solver = CUDA_SOLVER("transposing_conv", PRIM_CONV, COUNT(tiles), write_transposing);

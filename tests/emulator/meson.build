@@ -1,0 +1,7 @@
+# A test puts this folder on the library path for the driver, and compiler/ too if kernels are to run.
+emulator_options = ['b_sanitize=none', 'b_coverage=false', 'optimization=2']
+emulated_driver = shared_library('cuda', 'driver.c', 'instructions.c', 'threads.c', '../../src/base/dtype.c',
+                                 soversion: 1, include_directories: includes, override_options: emulator_options,
+                                 dependencies: [cuda, cc.find_library('m'), cc.find_library('dl')])
+emulator_sources = meson.current_source_dir()
+subdir('compiler')
