@@ -123,7 +123,7 @@ static void add_baselines(Pool *parent, Report *report, const Model *model, snug
     const Plan *plan = report->plan;
     options.no_chains = true;
     options.arena_limit = options.memory_limit = 0;
-    if (model && plan->graph->is_divided) plan = make_plan(pool, model_source(model), &options);
+    if (model && plan->graph->is_divided) plan = make_plan(pool, model_source(model), &options, NULL);
     report->refcount_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_REFCOUNT);
     report->no_reuse_bytes = whole_tensor_arena(pool, plan, SNUG_PLANNER_NONE);
     pool_free(pool);

@@ -119,12 +119,16 @@ static Attempt try_recomputing(Pool *pool, Source source, const Preferences *pre
     return keep_better(best, other);
 }
 
+/* To the planner a GPU is one thread without chains, whose offers already count the time of moving their data. */
+static const Machine gpu_machine = {1, .shared_bandwidth = INFINITY, INFINITY, INFINITY};
+
 const Plan *make_plan(Pool *pool, Source source, const snug_options *options, const Gpu **gpu) {
     Pool *reading = pool_child(pool);
     const TuningDb *db = source.is_being_tuned ? &(TuningDb){0} : open_tuning_db(reading);
     Preferences preferences = preferences_of(pool, options, source.is_being_tuned || has_timings(db) ? db : NULL);
     PlanOptions limits = {options->planner, options->arena_limit, options->memory_limit,
                           options->no_chains || preferences.gpu, preferences.cpu->machine};
+    if (preferences.gpu) limits.machine = gpu_machine;
     Attempt best = try_recomputing(pool, source, &preferences, limits, find_plan(pool, source, &preferences, limits));
     if (best.excess) fail_over_limit(pool, options, best.plan);
     verify_plan(pool, best.plan);

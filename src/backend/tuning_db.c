@@ -14,8 +14,6 @@
 
 enum { FORMAT_VERSION = 1, MAX_BYTES = 256 << 20, LOCK_SECONDS = 5, LOCK_POLL_MICROSECONDS = 2000 };
 
-}
-
 /* The document in the file, or a new one if there is no file yet. */
 static json_t *read_document(Pool *pool, const char *path) {
     struct stat info;

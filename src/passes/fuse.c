@@ -81,6 +81,11 @@ static bool is_vectorisable(const Node *node) {
     return fits_lane(node->dtype);
 }
 
+/* Its readers can do that themselves, and the narrow values take less memory. */
+static bool is_widening(const Node *map) {
+    return is_op(map, OP_CAST) && map->n_in == 1 && dtypes[map->in[0]->dtype].bits < dtypes[map->dtype].bits;
+}
+
 static bool may_take_in(const Graph *g, const Fusion *f, const Node *map, int operand) {
     const Node *x = f->operands[operand];
     int core = f->step ? f->step->n_core : 0;
@@ -88,6 +93,7 @@ static bool may_take_in(const Graph *g, const Fusion *f, const Node *map, int op
         x->constant != map->constant || !is_vectorisable(x) || core + f->n_operands + x->n_in >= MAX_OPERANDS ||
         f->n_instrs + x->expr.count >= MAX_INSTRS)
         return false;
+    if (g->is_for_gpu && !x->constant && is_widening(map)) return false;
     if (x->prim == PRIM_MAP) return true;
     if (g->is_for_gpu && !x->constant && !is_int8(x->dtype)) return !f->step;
     if (is_int8(x->dtype) && !is_int8(map->dtype)) return false; /* its readers widen bytes as cheaply */

@@ -126,7 +126,9 @@ static Value simplify_reduce(Graph *g, const Node *node) {
             Shape joined = x->shape, strides;
             joined.dim[axis] *= joined.dim[outer];
             joined.dim[outer] = 1;
-            if (!restride(&x->shape, &x->strides, &joined, &strides) || (outer <= 1 && node_bytes(x) >= LARGE)) break;
+            if (!restride(&x->shape, &x->strides, &joined, &strides) ||
+                (outer <= 1 && node_bytes(x) >= LARGE && !g->is_for_gpu))
+                break;
             x = reshape(g, x, joined);
         }
         x = reduce(g, node->reduce.fold, x, axes & 1U << axis);

@@ -168,8 +168,8 @@ static void enqueue(const Trial *t, const snug_program *program, const void **in
                 pair < n_outputs ? results[pair] : copy_on_gpu(t, gpu, inputs[i], bytes_in(snug_input(program, i)));
     }
     snug_error error;
-    check(t, snug_enqueue(program, inputs, results, arena, NULL, &error), &error);
-    check(t, snug_wait(program, NULL, &error), &error);
+    check(t->pool, snug_enqueue(program, inputs, results, arena, NULL, &error), &error);
+    check(t->pool, snug_wait(program, NULL, &error), &error);
     for (size_t i = 0; i < n_outputs; i++)
         gpu->copy(t->pool, gpu, outputs[i], results[i], bytes_in(snug_output(program, i)));
 }

@@ -4,6 +4,7 @@
 #include "products.cuh"
 
 constexpr int SLOT_BYTES = Tile<Left>::BYTES + Tile<Right>::BYTES, AHEAD = SLOTS - 1 - PENDING;
+constexpr bool COPIES = Loader<Left>::IS_COPIED || Loader<Right>::IS_COPIED;
 constexpr Index STAGES = ceil_div<Index>(DEPTH, Tile<Left>::STAGE_DEPTH);
 
 INLINE char *left_tile(int slot) { return shared_memory() + slot * SLOT_BYTES; }
@@ -36,6 +37,7 @@ INLINE void sum_depth(const Arguments &arguments, const Corner &corner, Sums &to
         if (stage >= count) return;
         left.put(left_tile(slot));
         right.put(right_tile(slot));
+        if (!COPIES) publish_stores(); /* before the next loads, which it would wait for */
     };
 
     if (!HAS_WEIGHTS) await_previous_kernel();
@@ -56,7 +58,7 @@ INLINE void sum_depth(const Arguments &arguments, const Corner &corner, Sums &to
 #pragma unroll 1
     for (Index stage = 0; stage < count; stage++, slot = slot_after(slot, 1)) {
         await_copies<AHEAD - 1>();
-        publish_stores();
+        if (COPIES) publish_stores();
         __syncthreads();
         start_stage(sums, left_tile(slot), right_tile(slot), stage > 0);
         if (stage + AHEAD < count) {
@@ -75,18 +77,21 @@ INLINE void sum_depth(const Arguments &arguments, const Corner &corner, Sums &to
 /* ---- The sums go through shared memory, so that threads can take them in the order of the result ---- */
 
 /* Swizzled against bank conflicts: when it is written, and when it is read along either axis. */
-INLINE Result *staged(uint32 row, uint32 column) {
-    uint32 swizzle = (row % 4 * 2 + row / 4 % 2) ^ column / 32 % 2;
-    return (Result *)shared_memory() + row * COLUMNS + (column ^ swizzle * 4);
+INLINE uint32 swizzled(uint32 row, uint32 column) {
+    return row * COLUMNS + (column ^ (row % 4 * 2 + row / 4 % 2) * 4 ^ column / 32 % 2 * 4);
 }
+
+INLINE Result *staged(uint32 index) { return (Result *)shared_memory() + index; }
 
 template <int N> struct alignas(4 * N) Neighbours { Result at[N]; };
 
 INLINE void stage_sums(const Sums &sums) {
-    uint32 row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+    uint32 first = swizzled(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, threadIdx.x % 4 * 2);
     __syncthreads();
-    UNROLL for (int i = 0; i < COLUMNS / 2; i += 2) *
-        (Neighbours<2> *)staged(row + i % 4 * 4, column + i / 4 * 8) = {sums[i], sums[i + 1]};
+    UNROLL for (int i = 0; i < COLUMNS / 2; i += 2) {
+        uint32 further = swizzled(i % 4 * 4, i / 4 * 8);
+        *(Neighbours<2> *)(staged(first ^ further % 32) + further / 32 * 32) = {sums[i], sums[i + 1]};
+    }
     __syncthreads();
 }
 
@@ -111,7 +116,7 @@ INLINE void finish_share(const Arguments &arguments, const Share &share, const O
     constexpr int N = least(WIDTH, 4);
     Result results[WIDTH];
     UNROLL for (int i = 0; i < WIDTH; i += N) {
-        Neighbours<N> some = *(const Neighbours<N> *)staged(share.row, share.column + i);
+        Neighbours<N> some = *(const Neighbours<N> *)staged(swizzled(share.row, share.column + i));
         UNROLL for (int e = 0; e < N; e++) results[i + e] = some.at[e];
     }
     if (share.exists) finish(arguments, share.point, operands, results);

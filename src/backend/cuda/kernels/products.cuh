@@ -10,19 +10,18 @@ constexpr int SLICES = 4; /* of a stage's depth; an instruction takes one */
 
 #ifdef WGMMA_TYPES
 
-/* Its fields are the address, the distance of two blocks of transposed lines, that of two times eight rows, and the
- * kind of swizzle. */
-template <class Side> INLINE uint64 descriptor(const char *tile, int line, int slice) {
-    constexpr uint64 FIELDS =
-        uint64(TRANSPOSED_LINES * ROW_BYTES / 16) << 16 | uint64(8 * ROW_BYTES / 16) << 32 | 1ull << 62;
-    int skipped = line * ROW_BYTES + slice * (Tile<Side>::IS_TRANSPOSED ? 16 * ROW_BYTES : ROW_BYTES / SLICES);
-    return FIELDS | (shared_address(tile) + skipped) / 16;
+/* Its fields count 16 bytes: the address, the distance of two blocks of transposed lines, and that of two times eight
+ * rows. The last is the kind of swizzle. */
+template <class Side> INLINE uint64 descriptor(const char *tile, int slice) {
+    constexpr uint32 LEADING = TRANSPOSED_LINES * ROW_BYTES / 16 << 16, REST = 8 * ROW_BYTES / 16 | 1 << 30;
+    constexpr uint32 SLICE = (Tile<Side>::IS_TRANSPOSED ? 16 * ROW_BYTES : ROW_BYTES / SLICES) / 16;
+    return uint64(REST) << 32 | (shared_address(tile) / 16 + LEADING + slice * SLICE);
 }
 
 INLINE void multiply_tiles(Sums &sums, const char *a, const char *b, bool adds) {
-    int first_row = threadIdx.x / 128 * 64;
+    a += ROWS > 64 ? threadIdx.x / 128 * 64 * ROW_BYTES : 0;
     UNROLL for (int slice = 0; slice < SLICES; slice++)
-        start_product(sums, descriptor<Left>(a, first_row, slice), descriptor<Right>(b, 0, slice), adds || slice);
+        start_product(sums, descriptor<Left>(a, slice), descriptor<Right>(b, slice), adds || slice);
 }
 
 #else
