@@ -30,6 +30,7 @@ sources += files(
   'memory/packing.c',
   'memory/place.c',
   'memory/plan.c',
+  'memory/repair.c',
   'memory/schedule.c',
   'memory/search.c',
   'memory/shadow.c',

@@ -69,7 +69,7 @@ Packing make_packing(Pool *pool, const Item *items, int count) {
     return p;
 }
 
-enum { FIRST_FIT_WORK = 500 /* per item */, GREEDY_ORDERS = 5 };
+enum { FIRST_FIT_WORK = 500 /* per item */, GREEDY_ORDERS = 5, LONG = 600 /* sections */ };
 
 typedef struct {
     Packing packing;
@@ -124,14 +124,24 @@ static int64_t common_unit(const Packing *packing) {
     return unit;
 }
 
+static bool is_long(const Packing *packing) { return packing->n_sections > LONG; }
+
+static Verdict fit_within(Packer *p, int64_t target, int64_t *work) {
+    if (is_long(&p->packing)) {
+        memcpy(p->trial, p->best, p->packing.n_items * sizeof *p->trial);
+        if (repair_packing(&p->packing, target, work, p->trial)) return FITS;
+    }
+    return can_search(&p->packing, *work) ? search_packing(&p->packing, target, work, p->trial) : UNKNOWN;
+}
+
 /* Tries the goal or the bound first, and then bisects with a share of the work that is left. */
 static void search_heights(Packer *p) {
     int64_t unit = common_unit(&p->packing), lowest = max64(p->goal, p->result.least);
     for (int64_t target = lowest; !is_settled(p) && lowest < p->result.height;) {
         int64_t share = p->goal == LEAST_CAPACITY ? p->work / 3 : p->work;
-        if (!can_search(&p->packing, share)) return;
+        if (is_long(&p->packing) ? share < p->packing.n_items : !can_search(&p->packing, share)) return;
         p->work -= share;
-        Verdict verdict = search_packing(&p->packing, target, &share, p->trial);
+        Verdict verdict = fit_within(p, target, &share);
         p->work += share;
         if (verdict == FITS)
             consider_trial(p);

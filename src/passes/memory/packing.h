@@ -44,8 +44,12 @@ void first_fit(const Packing *packing, const int *order, int64_t *offsets);
 
 typedef enum { FITS, IMPOSSIBLE, UNKNOWN } Verdict;
 
-/* Whether that much work would let a search place every item once. */
+/* What a search needs to place every item once, and whether it can with so much. */
+int64_t dive_work(const Packing *packing);
 bool can_search(const Packing *packing, int64_t work);
 
 /* Takes its steps off *work. `capacity` is at least the bound. Sets the offsets only if the items fit. */
 Verdict search_packing(const Packing *packing, int64_t capacity, int64_t *work, int64_t *offsets);
+
+/* The same, but it starts from the offsets, and searches only near the items that are too high. It proves nothing. */
+bool repair_packing(const Packing *packing, int64_t capacity, int64_t *work, int64_t *offsets);

@@ -81,12 +81,14 @@ static bool set_floor(Search *s, int64_t section, int64_t height) {
     return height + s->rest[section] <= s->capacity || overflow(s, section);
 }
 
-static void lift_item(Search *s, int item, int64_t height, bool solid, Span *lifted) {
-    if (s->offset[item] != UNPLACED) return;
+/* False if it is pinned lower. */
+static bool lift_item(Search *s, int item, int64_t height, bool solid, Span *lifted) {
+    if (s->offset[item] != UNPLACED) return true;
     if (solid && s->ground[item] < height) set(s, &s->ground[item], height);
-    if (s->low[item] >= height) return;
+    if (s->low[item] >= height) return true;
     set(s, &s->low[item], height);
     *lifted = (Span){min64(lifted->lo, s->items[item].life.lo), max64(lifted->hi, s->items[item].life.hi)};
+    return !s->items[item].pinned || height <= s->items[item].offset;
 }
 
 /* The room below a section's lowest unplaced item is lost. */
@@ -106,9 +108,10 @@ static bool raise_floor(Search *s, Span span, int64_t height, bool solid) {
     for (int64_t section = span.lo; section < span.hi; section++)
         if (!set_floor(s, section, height)) return false;
     Span lifted = span;
-    EACH_MEMBER (item, s, span.lo) lift_item(s, item, height, solid, &lifted);
+    EACH_MEMBER (item, s, span.lo)
+        if (!lift_item(s, item, height, solid, &lifted)) return overflow(s, span.lo);
     for (int item = s->first_born[span.lo + 1]; item < s->first_born[span.hi]; item++)
-        lift_item(s, item, height, solid, &lifted);
+        if (!lift_item(s, item, height, solid, &lifted)) return overflow(s, s->items[item].life.lo);
     for (int64_t section = lifted.lo; section < lifted.hi; section++)
         if (s->rest[section] && !lift_section(s, section)) return false;
     return true;
@@ -215,6 +218,7 @@ static int best_item(const Search *s, const Spot *spot) {
         int64_t top = valley->height + item->size;
         double merit = s->priority[i] * wall_bonus(item->life.lo == valley->span.lo, top, valley->left) *
                        wall_bonus(item->life.hi == valley->span.hi, top, valley->right);
+        if (item->pinned) merit = item->offset == valley->height ? INFINITY : 1 / (1 + (double)item->offset);
         if (merit > highest) highest = merit, best = i;
     }
     return best;
@@ -362,10 +366,11 @@ static Search start_search(const Packing *p, int64_t capacity, int64_t work) {
     return s;
 }
 
-bool can_search(const Packing *p, int64_t work) {
-    int64_t members = count_members(p);
-    return members <= MAX_MEMBERS && work >= p->n_items * ((int64_t)p->n_sections + CHOICE_WORK) + 4 * members;
+int64_t dive_work(const Packing *p) {
+    return p->n_items * ((int64_t)p->n_sections + CHOICE_WORK) + 4 * count_members(p);
 }
+
+bool can_search(const Packing *p, int64_t work) { return count_members(p) <= MAX_MEMBERS && work >= dive_work(p); }
 
 Verdict search_packing(const Packing *p, int64_t capacity, int64_t *work, int64_t *offsets) {
     Search s = start_search(p, capacity, *work);
