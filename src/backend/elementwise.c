@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "backend/kernels/map.h"
 #include "backend/walk.h"
 
 static bool is_plain_copy(const Node *node) { return node->expr.count == 1 && node->expr.instrs[0].op == OP_LOAD; }
@@ -54,13 +55,12 @@ const char *plan_epilogue(const Problem *problem, bool in_registers, Epilogue *e
         if (instr->op == OP_RESULT) done = at;
     }
     if (in_registers) done = absorb_all(node, done, uses, e);
-    if (done < node->expr.count - 1) e->tail = compile_map(problem, done, uses, &e->cycles);
+    if (done < node->expr.count - 1) e->tail = compile_map(problem, done, &e->cycles);
     return NULL;
 }
 
 void *take_registers(const Epilogue *e, Workspace *workspace) {
-    const MapProgram *p = e->tail;
-    return TAKE(workspace, float, p ? p->n_registers * p->register_lanes + p->n_slots * e->kernels->lanes : 0);
+    return TAKE(workspace, float, e->tail ? map_scratch_lanes(e->tail, e->kernels->lanes) : 0);
 }
 
 double tail_seconds(const Epilogue *e, const Box *box) {

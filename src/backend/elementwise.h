@@ -39,4 +39,4 @@ void run_tail(const Epilogue *epilogue, const Job *job, const Box *box, void *re
 void run_tail_from(const Epilogue *epilogue, const Job *job, const Tensor *sums, const Box *box, void *registers);
 
 /* Compiles the instructions after `done` for the interpreter; `done` stands for the result matrix, if it is not -1. */
-const MapProgram *compile_map(const Problem *problem, int done, const int *uses, double *cycles);
+const MapProgram *compile_map(const Problem *problem, int done, double *cycles);

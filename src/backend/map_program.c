@@ -1,227 +1,230 @@
-/* Compiles an expression for the elementwise interpreter. */
+/* Compiles an expression for the elementwise interpreter: first into terms, each of which is one of its steps, and then
+ * into an order in which most terms find their operand in the accumulator. */
 #include <math.h>
 
 #include "backend/elementwise.h"
+#include "backend/kernels/map.h"
 
-enum { REGISTER_LANES = 1024 };
+enum { BLOCK_LANES = 1024, MAX_TERMS_OF_MAP = 2 * MAX_INSTRS, MAX_STEPS = 5 * MAX_INSTRS + 2 };
+
+/* A port, a number, or a step on other terms. */
+typedef struct {
+    MapStep step; /* for a port, its load */
+    int n_args, arg[3];
+    int mirror; /* the action if arg 1 is in the accumulator instead, or 0 */
+    int uses;
+} Term;
 
 typedef struct {
-    MapStep steps[MAX_MAP_SLOTS];
-    MapSlot slots[MAX_MAP_SLOTS];
-    int n_steps, n_slots;
-    int one, zero; /* slots that leave a product or a sum as it is */
+    const Node *node;
+    int done;
+    Term terms[MAX_TERMS_OF_MAP];
+    int n_terms, term_of[MAX_INSTRS]; /* one more than the index, once there is a term */
+    int matrices[MAX_INSTRS + 1];
+    MapProgram *program;
 } Builder;
 
-static int add_slot(Builder *b, MapSlot slot) {
-    b->slots[b->n_slots] = slot;
-    return b->n_slots++;
+static bool is_number(const Term *term) { return term->step.code.action == DO_SPLAT; }
+static bool is_port(const Term *term) { return !term->n_args && !is_number(term); }
+
+/* ---- Terms ---- */
+
+static int add_term(Builder *b, MapStep step, int n_args, const int *args) {
+    Term *term = &b->terms[b->n_terms];
+    *term = (Term){step, n_args};
+    for (int i = 0; i < n_args; i++) b->terms[term->arg[i] = args[i]].uses++;
+    return b->n_terms++;
 }
 
-static int add_constant(Builder *b, Dtype dtype, Number value) {
-    MapSlot slot = {.matrix = -1, .reg = -1};
-    store_number(is_float(dtype) ? SNUG_F32 : SNUG_S32, &slot.bits, 0, value);
-    return add_slot(b, slot);
+static int add_unary(Builder *b, MapStep step, int x) { return add_term(b, step, 1, &x); }
+
+/* All the types of 32 bits move as f32 does. */
+static Dtype moved_as(Dtype dtype) { return dtypes[dtype].bits < 32 ? dtype : SNUG_F32; }
+
+static int add_port(Builder *b, int matrix, Dtype dtype) {
+    int port = b->program->n_ports++;
+    b->matrices[port] = matrix;
+    return add_term(b, (MapStep){{DO_LOAD + moved_as(dtype), {port}}}, 0, NULL);
 }
 
-static int add_step(Builder *b, MapStep step) {
-    step.result = add_slot(b, (MapSlot){.matrix = -1});
-    b->steps[b->n_steps++] = step;
-    return step.result;
+static int add_number(Builder *b, const Instr *instr) {
+    MapStep step = {{DO_SPLAT}};
+    store_number(is_float(instr->dtype) ? SNUG_F32 : SNUG_S32, step.number, 0, instr->imm);
+    return add_term(b, step, 0, NULL);
 }
 
-static int add_rounding(Builder *b, Dtype dtype, int x) {
-    return add_step(b, (MapStep){OP_CAST, dtype, dtype, .arg = {x, x, x}});
+static int term_for(Builder *b, int at);
+
+/* The last store rounds or wraps by itself. */
+static int add_rounding(Builder *b, int at, int x) {
+    Dtype dtype = b->node->expr.instrs[at].dtype;
+    bool is_needless = dtypes[dtype].bits == 32 || (at == b->node->expr.count - 1 && dtype != SNUG_BOOLEAN);
+    return is_needless ? x : add_unary(b, (MapStep){{DO_ROUND_TO + dtype}}, x);
 }
 
-/* One that changes nothing yet, but for making x a float. */
-static MapStep affine_step(const Builder *b, Dtype from, int x) {
-    return (MapStep){
-        .dtype = SNUG_F32, .from = from, .affine = true, .lo = -INFINITY, .hi = INFINITY, .arg = {x, b->one, b->zero}};
+static MapStep saturating(Action action, Dtype dtype, int zero) {
+    return (MapStep){{action},
+                     {{(float)(dtypes[dtype].lowest - zero)}, {(float)(dtypes[dtype].highest - zero)}, {.i = zero}}};
 }
 
-static int add_cast(Builder *b, Dtype to, Dtype from, int x, bool is_stored) {
-    bool changes_sort = is_float(to) != is_float(from);
-    if (changes_sort && is_float(to))
-        x = add_step(b, affine_step(b, from, x));
-    else if (changes_sort)
-        x = add_step(b, (MapStep){OP_CAST, to, from, .lo = (float)dtypes[to].lowest, .hi = (float)dtypes[to].highest,
-                                  .arg = {x, x, x}});
-    bool fits = dtypes[to].bits == 32 || (changes_sort && !is_float(to));
-    return fits || (is_stored && to != SNUG_BOOLEAN) ? x : add_rounding(b, to, x);
-}
-
-/* The last step, if it is affine and its result is in `slot` for one reader only. */
-static MapStep *open_step(Builder *b, int slot, int uses) {
-    MapStep *last = b->n_steps ? &b->steps[b->n_steps - 1] : NULL;
-    return last && last->affine && last->result == slot && uses == 1 ? last : NULL;
-}
-
-static bool is_bound(const Builder *b, int slot, float *bound) {
-    memcpy(bound, &b->slots[slot].bits, sizeof *bound);
-    return b->slots[slot].reg < 0 && !isnan(*bound);
-}
-
-/* Extends an affine step, whose parts run in this order: multiply, add, raise to `lo`, lower to `hi`. */
-static bool extend_affine(const Builder *b, MapStep *step, Opcode op, int operand) {
-    float bound;
-    bool clamps = step->lo > -INFINITY || step->hi < INFINITY;
-    if (op == OP_MUL && !clamps && step->arg[1] == b->one && step->arg[2] == b->zero)
-        step->arg[1] = operand;
-    else if (op == OP_ADD && !clamps && step->arg[2] == b->zero)
-        step->arg[2] = operand;
-    else if (op == OP_MAX && step->hi == INFINITY && is_bound(b, operand, &bound))
-        step->lo = fmaxf(step->lo, bound);
-    else if (op == OP_MIN && is_bound(b, operand, &bound))
-        step->hi = fminf(step->hi, bound);
-    else
-        return false;
-    return true;
-}
-
-/* Returns the slot of the result, or -1 if the operation is not affine. */
-static int add_affine(Builder *b, const Instr *instr, const int *args, const int *uses) {
-    for (int i = 0; i < 2; i++) {
-        MapStep *last = open_step(b, args[i], uses[instr->arg[i]]);
-        if (last && !last->quantises && extend_affine(b, last, instr->op, args[1 - i])) return last->result;
-    }
-    for (int i = 0; i < 2; i++) {
-        MapStep step = affine_step(b, SNUG_F32, args[i]);
-        if (extend_affine(b, &step, instr->op, args[1 - i])) return add_step(b, step);
-    }
-    return -1;
-}
-
-/* byte(round(x) + zero), with or without the addition. */
-typedef struct {
-    int x; /* an instruction, or -1 if this is something else */
-    float zero;
-} Quantising;
-
-static Quantising quantising_at(const Expr *expr, int at) {
-    const Instr *instrs = expr->instrs, *cast = &instrs[at], *rounded = &instrs[cast->arg[0]];
-    if (cast->op != OP_CAST || !is_int8(cast->dtype) || rounded->dtype != SNUG_F32) return (Quantising){-1};
+/* byte(round(x) + zero), with or without the addition; or -1. Saturating commutes with the rounding. */
+static int add_quantising(Builder *b, const Instr *cast) {
+    const Instr *instrs = b->node->expr.instrs;
+    int at = cast->arg[0];
     double zero = 0;
-    if (rounded->op == OP_ADD && instrs[rounded->arg[1]].op == OP_CONSTANT) {
-        zero = instrs[rounded->arg[1]].imm.f;
-        rounded = &instrs[rounded->arg[0]];
+    if (!is_int8(cast->dtype) || instrs[at].dtype != SNUG_F32) return -1;
+    if (at != b->done && instrs[at].op == OP_ADD && instrs[instrs[at].arg[1]].op == OP_CONSTANT) {
+        zero = instrs[instrs[at].arg[1]].imm.f;
+        at = instrs[at].arg[0];
     }
-    bool is_level = fabs(zero) <= UINT8_MAX && zero == floor(zero);
-    return (Quantising){rounded->op == OP_ROUND && is_level ? rounded->arg[0] : -1, (float)zero};
+    if (at == b->done || instrs[at].op != OP_ROUND || !(fabs(zero) <= UINT8_MAX) || zero != floor(zero)) return -1;
+    MapStep step = saturating(DO_QUANTISE, cast->dtype, (int)zero);
+    return add_unary(b, step, term_for(b, instrs[at].arg[0]));
 }
 
-/* Saturating commutes with the rounding, so the affine step's own bounds can do it. */
-static int add_quantising(Builder *b, Dtype dtype, float zero, int x, int uses) {
-    MapStep *step = open_step(b, x, uses);
-    if (!step || step->quantises) step = open_step(b, add_step(b, affine_step(b, SNUG_F32, x)), 1);
-    float lowest = (float)dtypes[dtype].lowest - zero, highest = (float)dtypes[dtype].highest - zero;
-    step->lo = fminf(fmaxf(step->lo, lowest), highest);
-    step->hi = fminf(fmaxf(step->hi, lowest), highest);
-    step->dtype = dtype;
-    step->quantises = true;
-    step->zero = zero;
-    return step->result;
+static int add_cast(Builder *b, int at) {
+    const Instr *cast = &b->node->expr.instrs[at];
+    int levels = add_quantising(b, cast);
+    if (levels >= 0) return levels;
+    Dtype to = cast->dtype, from = b->node->expr.instrs[cast->arg[0]].dtype;
+    int x = term_for(b, cast->arg[0]);
+    if (is_float(from) && !is_float(to))
+        return add_unary(b, saturating(to == SNUG_BOOLEAN ? DO_TO_BOOLEAN : DO_TO_INTEGER, to, 0), x);
+    return add_rounding(b, at, is_float(to) && !is_float(from) ? add_unary(b, (MapStep){{DO_TO_FLOAT}}, x) : x);
 }
 
-static int add_operation(Builder *b, const Expr *expr, int at, const int *slot_of, const int *uses) {
-    const Instr *instr = &expr->instrs[at];
-    Quantising q = quantising_at(expr, at);
-    if (q.x >= 0) {
-        /* Another reader of the rounding, or of the sum, reads x too. */
-        int sum = instr->arg[0], rounded = expr->instrs[sum].op == OP_ADD ? expr->instrs[sum].arg[0] : sum;
-        return add_quantising(b, instr->dtype, q.zero, slot_of[q.x], uses[q.x] * uses[rounded] * uses[sum]);
+static bool commutes(Opcode op) {
+    return op == OP_ADD || op == OP_MUL || (op >= OP_MAX && op <= OP_XOR) || op == OP_EQUAL;
+}
+
+static int add_operation(Builder *b, int at) {
+    const Instr *instr = &b->node->expr.instrs[at];
+    Opcode op = instr->op;
+    int args[3] = {0};
+    for (int i = 0; i < arity(op); i++) args[i] = term_for(b, instr->arg[i]);
+    if (op == OP_SELECT) return add_term(b, (MapStep){{DO_SELECT}}, 3, args);
+    bool on_floats = is_float(b->node->expr.instrs[instr->arg[0]].dtype);
+    int action = (on_floats ? DO_FLOATS : DO_INTEGERS) + (int)op;
+    int term = add_term(b, (MapStep){{action}}, arity(op), args);
+    if (commutes(op))
+        b->terms[term].mirror = action;
+    else if (on_floats && arity(op) == 2 && op != OP_REM && op != OP_POW)
+        b->terms[term].mirror = DO_MIRRORED + (int)op;
+    return !on_floats && (op < OP_MAX || op == OP_SHIFT) ? add_rounding(b, at, term) : term;
+}
+
+static int term_for(Builder *b, int at) {
+    const Instr *instr = &b->node->expr.instrs[at];
+    if (!b->term_of[at])
+        b->term_of[at] = 1 + (at == b->done              ? add_port(b, b->node->n_in, SNUG_F32)
+                              : instr->op == OP_LOAD     ? add_port(b, (int)instr->imm.i, instr->dtype)
+                              : instr->op == OP_CONSTANT ? add_number(b, instr)
+                              : instr->op == OP_CAST     ? add_cast(b, at)
+                                                         : add_operation(b, at));
+    return b->term_of[at] - 1;
+}
+
+/* ---- Their order ---- */
+
+typedef struct {
+    const Builder *builder;
+    bool is_ragged;
+    MapStep steps[MAX_STEPS];
+    int n_steps, accumulated;      /* the term in the accumulator */
+    int slot_of[MAX_TERMS_OF_MAP]; /* where a step can read the term, or 0 */
+    int reads_left[MAX_MAP_SLOTS]; /* of a register */
+} Order;
+
+static void emit(Order *o, MapStep step) { o->steps[o->n_steps++] = step; }
+
+static void keep(Order *o, int term, int reads) {
+    MapProgram *program = o->builder->program;
+    int slot = program->n_ports;
+    while (o->reads_left[slot] > 0) slot++;
+    program->n_registers = (int)max64(program->n_registers, slot + 1 - program->n_ports);
+    o->reads_left[slot] = reads;
+    o->slot_of[term] = slot;
+    emit(o, (MapStep){{DO_KEEP, {slot}}});
+}
+
+/* Of two operands, the one that gains more by it goes through the accumulator, and the other is read where it lies. */
+static int gain_from_leading(const Order *o, int at) {
+    const Term *term = &o->builder->terms[at];
+    return is_number(term) ? 0 : !o->slot_of[at] ? (is_port(term) ? 3 : 4) : o->accumulated == at ? 2 : 1;
+}
+
+static void set_number(MapStep *step, int operand, LaneValue number) {
+    int action = step->code.action;
+    step->number[operand] = number;
+    if (action < DO_LOAD)
+        step->code.action += 1 << operand;
+    else if ((action == DO_FLOATS + OP_MAX || action == DO_FLOATS + OP_MIN) && !isnan(number.f))
+        step->code.action = action == DO_FLOATS + OP_MAX ? DO_AT_LEAST : DO_AT_MOST;
+    else
+        step->code.action += BY_NUMBER;
+}
+
+static void compute(Order *o, int at, bool needs_slot);
+
+static void accumulate(Order *o, int at) {
+    if (!o->slot_of[at])
+        compute(o, at, false);
+    else if (o->accumulated != at)
+        emit(o, (MapStep){{DO_LOAD + SNUG_F32, {o->slot_of[at]}}});
+}
+
+/* Brings a term that has no slot yet into the accumulator, and keeps it if it `needs_slot` or has other readers. */
+static void compute(Order *o, int at, bool needs_slot) {
+    const Term *terms = o->builder->terms, *term = &terms[at];
+    MapStep step = term->step;
+    int args[] = {term->arg[0], term->arg[1], term->arg[2]};
+    if (term->mirror && gain_from_leading(o, args[1]) > gain_from_leading(o, args[0])) {
+        SWAP(args[0], args[1]);
+        step.code.action = term->mirror;
     }
-    int count = arity(instr->op), args[3];
-    for (int i = 0; i < 3; i++) args[i] = slot_of[instr->arg[min64(i, count - 1)]];
-    Dtype from = expr->instrs[instr->arg[count - 1]].dtype;
-    if (instr->op == OP_CAST) {
-        MapStep *levels = open_step(b, args[0], uses[instr->arg[0]]);
-        if (levels && is_int8(levels->dtype) && instr->dtype == SNUG_F32) return levels->dtype = SNUG_F32, args[0];
-        /* The cast's readers would not know that what it shares with its operand has others. */
-        if (uses[instr->arg[0]] > 1 && b->n_steps && b->steps[b->n_steps - 1].result == args[0])
-            args[0] = add_step(b, (MapStep){OP_OR, SNUG_S32, SNUG_S32, .arg = {args[0], args[0], args[0]}});
-        return add_cast(b, instr->dtype, from, args[0], at == expr->count - 1);
+    for (int i = 1; i < term->n_args; i++)
+        if (!o->slot_of[args[i]] && !is_number(&terms[args[i]])) compute(o, args[i], true);
+    if (term->n_args) accumulate(o, args[0]);
+    for (int i = 0; i < term->n_args; i++) {
+        o->reads_left[o->slot_of[args[i]]]--;
+        if (i) step.code.slot[i - 1] = o->slot_of[args[i]];
+        if (i && is_number(&terms[args[i]])) set_number(&step, i - 1, terms[args[i]].step.number[0]);
     }
-    int result = count == 2 && is_float(instr->dtype) ? add_affine(b, instr, args, uses) : -1;
-    if (result < 0) result = add_step(b, (MapStep){instr->op, instr->dtype, from, .arg = {args[0], args[1], args[2]}});
-    bool may_wrap = !is_float(instr->dtype) && dtypes[instr->dtype].bits < 32 && instr->op < OP_EQUAL &&
-                    (instr->op < OP_MAX || instr->op > OP_XOR) &&
-                    (at < expr->count - 1 || instr->dtype == SNUG_BOOLEAN);
-    return may_wrap ? add_rounding(b, instr->dtype, result) : result;
+    if (is_port(term) && o->is_ragged) step.code.action += DO_LOAD_RAGGED - DO_LOAD;
+    emit(o, step);
+    o->accumulated = at;
+    if (needs_slot || (term->uses > 1 && !is_number(term))) keep(o, at, term->uses);
 }
 
-/* A loaded operand keeps its register throughout. A result takes one whose value has had its last reader. */
-static int assign_registers(Builder *b) {
-    int count = 0, last_read[MAX_MAP_SLOTS] = {0}, busy_until[MAX_MAP_SLOTS];
-    for (int i = 0; i < b->n_slots; i++) {
-        if (b->slots[i].matrix < 0) continue;
-        busy_until[count] = b->n_steps;
-        b->slots[i].reg = count++;
-    }
-    for (int at = 0; at < b->n_steps; at++)
-        for (int i = 0; i < 3; i++) last_read[b->steps[at].arg[i]] = at;
-    for (int at = 0; at < b->n_steps; at++) {
-        int reg = 0, result = b->steps[at].result;
-        while (reg < count && busy_until[reg] > at) reg++;
-        count += reg == count;
-        busy_until[reg] = last_read[result];
-        b->slots[result].reg = reg;
-    }
-    return count;
+static const MapStep *order_steps(Pool *pool, const Builder *b, int result, bool is_ragged) {
+    Order o = {b, is_ragged, .accumulated = -1};
+    for (int at = 0; at < b->n_terms && !is_ragged; at++)
+        if (b->terms[at].step.code.action == DO_LOAD + SNUG_F32) o.slot_of[at] = b->terms[at].step.code.slot[0];
+    accumulate(&o, result);
+    const Expr *expr = &b->node->expr;
+    emit(&o, (MapStep){{(is_ragged ? DO_STORE_RAGGED : DO_STORE) + moved_as(expr->instrs[expr->count - 1].dtype)}});
+    return pool_copy(pool, o.steps, o.n_steps, sizeof *o.steps);
 }
 
-static void mark_widened(Builder *b) {
-    for (int i = 0; i < b->n_slots; i++) b->slots[i].is_widened = true;
-    for (const MapStep *step = b->steps; step < b->steps + b->n_steps; step++)
-        for (int i = step->affine; i < 3; i++) b->slots[step->arg[i]].is_widened = false;
+static double cycles_of(const Term *term) {
+    int action = term->step.code.action, op = action - DO_FLOATS;
+    if (is_number(term)) return 0;
+    if (op == OP_POW) return 200;
+    if (op == OP_REM || action == DO_INTEGERS + OP_REM || action == DO_INTEGERS + OP_DIV) return 20;
+    return op >= OP_SQRT && op <= OP_GELU ? 8 : op == OP_DIV || action == DO_QUANTISE ? 2 : 1;
 }
 
-static double cycles_of(const MapStep *step) {
-    if (step->affine) return step->quantises ? 3 : 2;
-    if (step->op == OP_POW) return 200;
-    if (step->op == OP_REM || (step->op == OP_DIV && !is_float(step->dtype))) return 20;
-    return step->op >= OP_SQRT && step->op <= OP_GELU ? 9 : 3;
-}
-
-/* Marks what the last instruction depends on, short of what is done already. */
-static void mark_needed(const Expr *expr, int done, bool *needed) {
-    needed[expr->count - 1] = true;
-    for (int at = expr->count - 1; at >= 0; at--) {
-        int quantised = quantising_at(expr, at).x;
-        for (int i = 0; needed[at] && at != done && i < arity(expr->instrs[at].op); i++)
-            needed[quantised < 0 ? expr->instrs[at].arg[i] : quantised] = true;
-    }
-}
-
-const MapProgram *compile_map(const Problem *problem, int done, const int *uses, double *cycles) {
+const MapProgram *compile_map(const Problem *problem, int done, double *cycles) {
     const Node *node = problem->node;
-    const Expr *expr = &node->expr;
-    Builder b = {0};
-    b.one = add_constant(&b, SNUG_F32, (Number){.f = 1});
-    b.zero = add_constant(&b, SNUG_F32, (Number){.f = -0.0});
-    bool needed[MAX_INSTRS] = {0};
-    int slot_of[MAX_INSTRS], result = 0;
-    mark_needed(expr, done, needed);
-    for (int at = 0; at < expr->count; slot_of[at++] = result) {
-        const Instr *instr = &expr->instrs[at];
-        if (!needed[at]) continue;
-        if (at == done || instr->op == OP_LOAD)
-            result = add_slot(&b, (MapSlot){.matrix = at == done ? node->n_in : (int)instr->imm.i});
-        else if (instr->op == OP_CONSTANT)
-            result = add_constant(&b, instr->dtype, instr->imm);
-        else
-            result = add_operation(&b, expr, at, slot_of, uses);
-    }
-    if (!b.n_steps || b.steps[b.n_steps - 1].result != result)
-        add_step(&b, (MapStep){OP_OR, SNUG_S32, SNUG_S32, .arg = {result, result, result}});
-
-    for (int at = 0; at < b.n_steps; at++) *cycles += cycles_of(&b.steps[at]);
     MapProgram *program = NEW(problem->pool, MapProgram, 1);
-    mark_widened(&b);
-    program->n_registers = assign_registers(&b);
-    program->register_lanes = (int)min64(round_up(volume(&node->shape), problem->cpu->kernels->lanes), REGISTER_LANES);
-    program->n_steps = b.n_steps;
-    program->n_slots = b.n_slots;
-    program->steps = pool_copy(problem->pool, b.steps, b.n_steps, sizeof *b.steps);
-    program->slots = pool_copy(problem->pool, b.slots, b.n_slots, sizeof *b.slots);
+    Builder b = {node, done, .program = program};
+    program->n_ports = 1;
+    int result = term_for(&b, node->expr.count - 1);
+    program->whole = order_steps(problem->pool, &b, result, false);
+    program->ragged = order_steps(problem->pool, &b, result, true);
+    program->matrices = pool_copy(problem->pool, b.matrices, program->n_ports, sizeof *b.matrices);
+    program->block_lanes = (int)min64(round_up(volume(&node->shape), problem->cpu->kernels->lanes), BLOCK_LANES);
+    *cycles += 1;
+    for (int at = 0; at < b.n_terms; at++) *cycles += cycles_of(&b.terms[at]);
     return program;
 }

@@ -166,7 +166,7 @@ const char *plan_rescaling(const Problem *problem, RescalePlan *plan) {
             goes_on = try_rule(&m, take_scale) || try_rule(&m, take_sum) || try_rule(&m, take_subtrahend) ||
                       try_rule(&m, take_bound) || try_rule(&m, take_rounding);
         m.plan.rest.cycles = 0;
-        m.plan.rest.tail = m.done < expr->count - 1 ? compile_map(problem, m.done, m.uses, &m.plan.rest.cycles) : NULL;
+        m.plan.rest.tail = m.done < expr->count - 1 ? compile_map(problem, m.done, &m.plan.rest.cycles) : NULL;
     }
     *plan = m.plan;
     return why_not;

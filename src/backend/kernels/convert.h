@@ -35,6 +35,12 @@ INLINE vu32 encode_float(NarrowFloat format, int bits, vf32 x) {
     return blend_bits(is_nan(x), zero + format.nan, code | (vu32)x >> 31 << (bits - 1));
 }
 
+/* Has x as a bf16 in its high half. If that is odd, a tie is nudged into rounding up. */
+INLINE vu32 rounded_high_half(vf32 x) {
+    vu32 bits = (vu32)x, nan = (vu32){0} + (narrow_float(SNUG_BF16).nan << 16);
+    return (vu32)if_nan(x, (vf32)nan, (vf32)((bits | (bits >> 16 & 1)) + 0x7fff));
+}
+
 /* From the bits in memory to a lane. */
 INLINE vf32 decode(Dtype dtype, vu32 x) {
 #ifdef HAS_HALVES
@@ -57,12 +63,17 @@ INLINE vu32 encode(Dtype dtype, vf32 x) {
     if (dtype == SNUG_F16) return (vu32)to_half(x);
 #endif
     switch (dtype) {
-    case SNUG_BF16: return blend_bits(is_nan(x), (vu32){0} + narrow_float(dtype).nan, round_off((vu32)x, 16));
+    case SNUG_BF16: return rounded_high_half(x) >> 16;
     case SNUG_F16: return encode_float(narrow_float(dtype), 16, x);
     case SNUG_F8_E4M3:
     case SNUG_F8_E5M2: return encode_float(narrow_float(dtype), 8, x);
     default: return (vu32)x;
     }
+}
+
+/* The lane that storing and loading would give. */
+INLINE vf32 round_to(Dtype dtype, vf32 x) {
+    return dtype == SNUG_BF16 ? (vf32)(rounded_high_half(x) & 0xffff0000) : decode(dtype, encode(dtype, x));
 }
 
 INLINE vu32 load_narrow(const char *p, int64_t stride, int size, int count) {
@@ -91,7 +102,29 @@ INLINE void store_narrow(char *p, int64_t stride, int size, int count, vu32 bits
     for (int i = 0; stride != 1 && i < count; i++) memcpy(p + i * stride * size, (const char *)packed + i * size, size);
 }
 
+INLINE int narrow_size(Dtype dtype) { return dtype == SNUG_F16 || dtype == SNUG_BF16 ? 2 : 1; }
+
+/* Between dense memory and lanes, for f32 or a narrower type. */
+INLINE vf32 load_lanes(Dtype dtype, const char *p, int count) {
+    if (dtype == SNUG_F32) return load_some((const float *)p, count);
+#ifdef HAS_HALF_MOVES
+    if (dtype == SNUG_F16) return load_halves(p, count);
+#endif
+    return decode(dtype, load_narrow(p, 1, narrow_size(dtype), count));
+}
+
+INLINE void store_lanes(Dtype dtype, char *p, int count, vf32 x) {
+    if (dtype == SNUG_F32) store_some((float *)p, count, x);
+#ifdef HAS_HALF_MOVES
+    else if (dtype == SNUG_F16)
+        store_halves(p, count, x);
+#endif
+    else
+        store_narrow(p, 1, narrow_size(dtype), count, encode(dtype, x));
+}
+
 INLINE vf32 load_widened(Dtype dtype, const char *p, int64_t stride, int count) {
-    vf32 x = decode(dtype, load_narrow(p, stride, dtype == SNUG_F16 || dtype == SNUG_BF16 ? 2 : 1, count));
+    vf32 x =
+        stride == 1 ? load_lanes(dtype, p, count) : decode(dtype, load_narrow(p, stride, narrow_size(dtype), count));
     return is_int8(dtype) ? __builtin_convertvector((vi32)x, vf32) : x;
 }

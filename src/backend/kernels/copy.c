@@ -1,4 +1,4 @@
-/* Moves matrices between layouts, and between their own type and 32-bit lanes. */
+/* Moves matrices between layouts, and widens narrow ones. */
 #include "backend/kernels/convert.h"
 #include "base/shape.h"
 
@@ -209,72 +209,6 @@ void KERNEL(move)(const Matrix *to, const Matrix *from, int64_t rows, int64_t co
         size == 2 ? move_as(to, from, rows, columns, 2) : move_as(to, from, rows, columns, 1);
 }
 
-INLINE void convert_line(Dtype dtype, int size, char *own, int64_t stride, float *lanes, int64_t columns,
-                         bool storing) {
-    if (storing)
-        EACH_VECTOR(at, count, columns,
-                    store_narrow(own + at * stride * size, stride, size, count, encode(dtype, load(lanes + at))));
-    else
-        EACH_VECTOR(at, count, columns,
-                    store(lanes + at, decode(dtype, load_narrow(own + at * stride * size, stride, size, count))));
-}
-
-INLINE void convert_as(Dtype dtype, int size, const Matrix *narrow, const Matrix *wide, int64_t rows, int64_t columns,
-                       bool storing) {
-    for (int64_t row = 0; row < rows; row++) {
-        char *own = (char *)narrow->data + row * narrow->row_stride * size;
-        float *lanes = (float *)wide->data + row * wide->row_stride;
-        if (narrow->column_stride == 1)
-            convert_line(dtype, size, own, 1, lanes, columns, storing);
-        else
-            convert_line(dtype, size, own, narrow->column_stride, lanes, columns, storing);
-    }
-}
-
-static void convert_rows(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing) {
-    const Matrix *narrow = storing ? to : from, *wide = storing ? from : to;
-    switch (narrow->dtype) {
-    case SNUG_F16: convert_as(SNUG_F16, 2, narrow, wide, rows, columns, storing); break;
-    case SNUG_BF16: convert_as(SNUG_BF16, 2, narrow, wide, rows, columns, storing); break;
-    case SNUG_F8_E4M3: convert_as(SNUG_F8_E4M3, 1, narrow, wide, rows, columns, storing); break;
-    case SNUG_F8_E5M2: convert_as(SNUG_F8_E5M2, 1, narrow, wide, rows, columns, storing); break;
-    case SNUG_S8: convert_as(SNUG_S8, 1, narrow, wide, rows, columns, storing); break;
-    case SNUG_U8: convert_as(SNUG_U8, 1, narrow, wide, rows, columns, storing); break;
-    case SNUG_BOOLEAN: convert_as(SNUG_BOOLEAN, 1, narrow, wide, rows, columns, storing); break;
-    default: KERNEL(copy)(to, from, rows, columns);
-    }
-}
-
-static void decode_rows(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
-    convert_rows(to, from, rows, columns, false);
-}
-
-typedef void Load(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
-
-/* A narrow matrix that lies the other way is loaded along its memory, and then transposed. */
-static void load_matrix(Load *load_rows, const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
-    enum { STRIP = 4 * LANES };
-    if (from->row_stride != 1 || from->column_stride == 1 || rows == 1 || dtypes[from->dtype].bits == 32) {
-        load_rows(to, from, rows, columns);
-        return;
-    }
-    float strip[LANES * STRIP];
-    for (int64_t column = 0; column < columns; column += LANES) {
-        for (int64_t row = 0; row < rows; row += STRIP) {
-            int64_t height = min64(rows - row, STRIP), width = min64(columns - column, LANES);
-            char *corner = (char *)from->data + (row + column * from->column_stride) * (dtypes[from->dtype].bits / 8);
-            load_rows(&(Matrix){strip, STRIP, 1}, &(Matrix){corner, from->column_stride, 1, from->dtype}, width,
-                      height);
-            transpose((float *)to->data + row * to->row_stride + column, to->row_stride, strip, STRIP, height, width);
-        }
-    }
-}
-
-/* The wide side is a register of the interpreter, whose rows are padded to whole vectors. */
-void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing) {
-    storing ? convert_rows(to, from, rows, columns, true) : load_matrix(decode_rows, to, from, rows, columns);
-}
-
 INLINE void widen_as(Dtype dtype, int size, const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
     for (int64_t row = 0, stride = from->column_stride; row < rows; row++) {
         const char *in = (const char *)from->data + row * from->row_stride * size;
@@ -293,8 +227,23 @@ static void widen_rows(const Matrix *to, const Matrix *from, int64_t rows, int64
     }
 }
 
+/* A matrix that lies the other way is widened along its memory, and then transposed. */
 void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns) {
-    load_matrix(widen_rows, to, from, rows, columns);
+    enum { STRIP = 4 * LANES };
+    if (from->row_stride != 1 || from->column_stride == 1 || rows == 1) {
+        widen_rows(to, from, rows, columns);
+        return;
+    }
+    float strip[LANES * STRIP];
+    for (int64_t column = 0; column < columns; column += LANES) {
+        for (int64_t row = 0; row < rows; row += STRIP) {
+            int64_t height = min64(rows - row, STRIP), width = min64(columns - column, LANES);
+            char *corner = element_of(from, row, column, dtypes[from->dtype].bits / 8);
+            widen_rows(&(Matrix){strip, STRIP, 1}, &(Matrix){corner, from->column_stride, 1, from->dtype}, width,
+                       height);
+            transpose((float *)to->data + row * to->row_stride + column, to->row_stride, strip, STRIP, height, width);
+        }
+    }
 }
 
 /* Rows that overlap are taken in turns, since a load would wait for the store just before it. */

@@ -211,34 +211,7 @@ typedef struct {
     float *sums;         /* of weights times values: a row for each of their `columns` */
 } OnlineSoftmax;
 
-/* An instruction of the elementwise interpreter. Its operands are slots: registers of 32-bit lanes, constants, or
- * matrices in memory. */
-typedef struct {
-    Opcode op;
-    Dtype dtype, from; /* of the result, and of the last operand */
-    bool affine;       /* replaces `op` by clamp(arg 0 * arg 1 + arg 2, lo, hi) */
-    float lo, hi;
-    uint8_t result, arg[3];
-    /* An affine step converts arg 0 if `from` is an integer type, and its result if `dtype` is one. */
-    bool quantises; /* it also rounds and adds `zero`; NaN gives 0 */
-    float zero;
-} MapStep;
-
-typedef struct {
-    int matrix; /* that it is loaded from, or -1 */
-    int reg;    /* where it is kept, or -1 for a constant */
-    uint32_t bits;
-    bool is_widened; /* by its only readers, so it may stay bytes */
-} MapSlot;
-
-enum { MAX_MAP_SLOTS = 3 * MAX_INSTRS + 3 };
-
-typedef struct {
-    int n_steps, n_slots, n_registers;
-    int register_lanes;   /* whole vectors */
-    const MapStep *steps; /* at least one; the last gives the result */
-    const MapSlot *slots;
-} MapProgram;
+typedef struct MapProgram MapProgram; /* in map.h */
 
 typedef struct {
     const char *name;
@@ -275,9 +248,9 @@ typedef struct {
      * is dy, as [pixel][b_step]. Of the finish, it only adds c's old value if there is an addend. */
     void (*group_gradient)(const GroupGemm *gemm, int64_t first, int64_t terms);
 
-    /* `matrices` has one for each that the slots name. `registers` is aligned. */
+    /* `matrices` has one for each that the ports name. `scratch` is aligned. */
     void (*map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
-                void *registers);
+                void *scratch);
     /* Moves 32-bit elements, transposing in registers if the strides call for it. `from` may have any alignment. */
     void (*copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
     void (*move)(const Matrix *to, const Matrix *from, int64_t rows,

@@ -13,6 +13,7 @@ kernel_sources = files(
   'rows.c',
   'sparse_gemm.c',
   'strassen.c',
+  'steps.c',
   'table.c',
   'weights.c',
   'window.c',
@@ -22,7 +23,7 @@ kernel_sources = files(
 isa_flags = {'baseline': []}
 # Tuned for no processor, GCC parks pointers in vector registers, where the next tile has to queue for them.
 if host_machine.cpu_family() == 'x86_64'
-  isa_flags += {'avx2': ['-mavx2', '-mfma', '-mbmi', '-mtune=skylake'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma', '-mbmi', '-mprfchw', '-mtune=icelake-server']}
+  isa_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c', '-mbmi', '-mtune=skylake'], 'avx512': ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mfma', '-mbmi', '-mprfchw', '-mtune=icelake-server']}
 elif host_machine.cpu_family() == 'aarch64'
   isa_flags += {'neon': []}
 endif

@@ -62,6 +62,11 @@ INLINE vf32 with_sign(vf32 magnitude, vf32 sign) { return (vf32)((vi32)magnitude
 INLINE vf32 vclamp(vf32 x, float lo, float hi) { return at_most(at_least(x, splat(lo)), splat(hi)); }
 INLINE vi32 is_nan(vf32 x) { return x != x; } /* NOLINT(misc-redundant-expression) */
 
+#ifndef HAS_MASKS
+INLINE vf32 if_nan(vf32 x, vf32 yes, vf32 no) { return blend(is_nan(x), yes, no); }
+INLINE vf32 if_true(vf32 bits, vf32 yes, vf32 no) { return blend((vi32)bits != 0, yes, no); }
+#endif
+
 #ifndef HAS_SCALE_AND_MAX
 /* x * 2^exponent for a whole exponent within 250 of 0, in two steps so that results can overflow and underflow. */
 INLINE vf32 vscale(vf32 x, vf32 exponent) {
@@ -189,7 +194,7 @@ void KERNEL(depthwise)(const WindowRow *row);
 void KERNEL(pool)(const WindowRow *row, Opcode op, Dtype dtype);
 void KERNEL(winners)(const Contenders *contenders, int64_t channels, int64_t *out);
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
-                 void *registers);
+                 void *scratch);
 void KERNEL(copy)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(move)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 bool KERNEL(gather)(const Lookup *lookup);
@@ -198,7 +203,6 @@ void KERNEL(resample)(const Lookup *lookup);
 void KERNEL(accumulate)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
-void KERNEL(convert)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns, bool storing);
 void KERNEL(fold)(Opcode op, const Matrix *x, const Matrix *factors, int64_t rows, int64_t columns, void *out);
 void KERNEL(add_to_totals)(double *totals, const float *x, float *y, int64_t count);
 void KERNEL(rank)(const Ranking *ranking);

@@ -22,7 +22,7 @@ INLINE vf32 load_typed(Dtype dtype, const void *first, int64_t index, int count)
 
 INLINE void store_typed(Dtype dtype, void *first, int64_t index, int count, vf32 x) {
     void *p = element(dtype, first, index);
-    is_half(dtype) ? store_narrow(p, 1, 2, count, encode(dtype, x)) : store_some(p, count * lanes_of(dtype), x);
+    is_half(dtype) ? store_lanes(dtype, p, count, x) : store_some(p, count * lanes_of(dtype), x);
 }
 
 INLINE vf32 splat_element(Dtype dtype, const void *first, int64_t index) {

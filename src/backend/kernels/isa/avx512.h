@@ -23,6 +23,15 @@ INLINE bool all_finite(vf32 x) { return _mm512_cmp_ps_mask(x * 0, x * 0, _CMP_UN
 #define HAS_LANE_BITS
 INLINE uint32_t nonzero_lanes(vf32 x) { return _mm512_cmp_ps_mask(x, (vf32){0}, _CMP_NEQ_UQ); }
 
+/* The compiler spends two instructions on a blend(), where a mask needs one or none. */
+#define HAS_MASKS
+INLINE vf32 if_nan(vf32 x, vf32 yes, vf32 no) {
+    return (vf32)_mm512_mask_mov_epi32((__m512i)yes, _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q), (__m512i)no);
+}
+INLINE vf32 if_true(vf32 bits, vf32 yes, vf32 no) {
+    return _mm512_mask_mov_ps(no, _mm512_test_epi32_mask((__m512i)bits, (__m512i)bits), yes);
+}
+
 #define HAS_SCALE_AND_MAX
 INLINE vf32 vscale(vf32 x, vf32 exponent) { return _mm512_scalef_ps(x, exponent); }
 INLINE vf32 vmax(vf32 a, vf32 b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
@@ -71,3 +80,12 @@ INLINE void store_low(void *p, int size, int count, vf32 x) {
 #define HAS_HALVES
 INLINE vf32 from_half(vf32 x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE vf32 to_half(vf32 x) { return (vf32)_mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+#define HAS_HALF_MOVES
+INLINE vf32 load_halves(const void *p, int count) {
+    return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16((1U << count) - 1, p));
+}
+
+INLINE void store_halves(void *p, int count, vf32 x) {
+    _mm256_mask_storeu_epi16(p, (1U << count) - 1, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}

@@ -1,0 +1,63 @@
+/* The elementwise interpreter's programs. Its machine has one accumulator, a bundle of vectors that stays in the
+ * processor's registers from the first step to the last. A lane holds a float as f32, and any other type as s32. */
+#pragma once
+
+#include "backend/kernels/kernels.h"
+
+enum { BUNDLE = 8 }; /* as many vectors as a call passes in registers */
+
+/* What a step does to the accumulator. Its other operands are slots, which are matrices or registers in memory, or else
+ * numbers. */
+typedef enum {
+    DO_KEEP,       /* in slot 0 */
+    DO_SPLAT,      /* number 0 */
+    DO_AT_LEAST,   /* number 0, a float that is not NaN */
+    DO_AT_MOST,    /* likewise */
+    DO_TO_FLOAT,   /* from an integer */
+    DO_TO_INTEGER, /* truncates, and saturates at numbers 0 and 1 */
+    DO_TO_BOOLEAN,
+    DO_QUANTISE, /* clamps to numbers 0 and 1, rounds, and adds the integer that is number 2; NaN gives 0 */
+    DO_SELECT,   /* operand 0 if it is true, or else operand 1. Add 1 << i if operand i is a number */
+    /* Add a Dtype to these. The ragged ones are for a bundle that lacks some vectors or lanes. A store is the end. */
+    DO_LOAD = DO_SELECT + 4,
+    DO_LOAD_RAGGED = DO_LOAD + DTYPE_COUNT,
+    DO_STORE = DO_LOAD_RAGGED + DTYPE_COUNT,
+    DO_STORE_RAGGED = DO_STORE + DTYPE_COUNT,
+    DO_ROUND_TO = DO_STORE_RAGGED + DTYPE_COUNT,
+    /* Add an Opcode to these, and BY_NUMBER if its second operand is number 0 rather than slot 0. */
+    DO_INTEGERS = DO_ROUND_TO + DTYPE_COUNT,
+    DO_FLOATS = DO_INTEGERS + OP_SELECT,
+    DO_MIRRORED = DO_FLOATS + OP_SELECT, /* on floats, with the accumulator as the second operand */
+    BY_NUMBER = 3 * OP_SELECT,
+    ACTION_COUNT = DO_INTEGERS + 2 * BY_NUMBER,
+} Action;
+
+typedef union {
+    float f;
+    int32_t i;
+} LaneValue;
+
+/* Only loads and stores take slots that are narrow or ragged. */
+typedef struct {
+    uint16_t action;
+    uint8_t slot[2];
+} MapCode;
+
+typedef struct {
+    MapCode code;
+    LaneValue number[3];
+} MapStep;
+
+enum { MAX_MAP_SLOTS = 3 * MAX_INSTRS };
+
+/* The slots are the ports, of which the result is the first, and then the registers. */
+struct MapProgram {
+    int n_ports, n_registers;
+    int block_lanes;               /* the room that a port has for a part of its matrix; whole vectors */
+    const int *matrices;           /* of the ports, from the second on */
+    const MapStep *whole, *ragged; /* the same computation for the two kinds of bundle */
+};
+
+static inline int64_t map_scratch_lanes(const MapProgram *program, int lanes) {
+    return program->n_ports * program->block_lanes + program->n_registers * BUNDLE * lanes;
+}

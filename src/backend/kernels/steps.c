@@ -1,0 +1,235 @@
+/* The steps of the elementwise interpreter. Each is a function that gets the accumulator as its arguments and ends by
+ * calling the next, which compiles to a jump. So values stay in registers, as they would in a generated loop. */
+#include "backend/kernels/steps.h"
+
+#include "backend/kernels/convert.h"
+#include "backend/kernels/functions.h"
+
+INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
+    switch (op) {
+    case OP_NEG: return -a;
+    case OP_ABS: return vabs(a);
+    case OP_ROUND: return vround(a);
+    case OP_FLOOR: return blend(vround(a) > a, vround(a) - 1, vround(a));
+    case OP_SQRT: return vsqrt(a);
+    case OP_EXP: return vexp(a);
+    case OP_EXPM1: return vexpm1(a);
+    case OP_LOG: return vlog(a);
+    case OP_LOG1P: return vlog1p(a);
+    case OP_TANH: return vtanh(a);
+    case OP_ERF: return verf(a);
+    case OP_SIGMOID: return 1 / one_plus_exp_minus(a);
+    case OP_SILU: return a / one_plus_exp_minus(a);
+    case OP_GELU: return vgelu(a);
+    case OP_HARDSWISH: return a * vclamp((a + 3) * (1.f / 6), 0, 1);
+    case OP_SUB: return a - b;
+    case OP_DIV: return a / b;
+    case OP_ADD:
+    case OP_MUL:
+    case OP_MAX:
+    case OP_MIN: return combine(op, a, b);
+    case OP_EQUAL: return (vf32)(-(a == b));
+    case OP_LESS: return (vf32)(-(a < b));
+    case OP_LESS_EQUAL: return (vf32)(-(a <= b));
+    case OP_SIN:
+    case OP_COS: return vsine(a, op == OP_COS);
+    case OP_REM: return vremainder(a, b);
+    default:
+        for (int i = 0; i < LANES; i++) a[i] = powf(a[i], b[i]);
+        return a;
+    }
+}
+
+/* A double holds the quotient closely enough for its whole part to be right. Dividing by 0 or -1 is multiplying. */
+INLINE vu32 quotient(vi32 a, vi32 b) {
+    vi32 multiplies = (b == 0) | (b == -1), divisor = (vi32)blend_bits(multiplies, (vu32){0} + 1, (vu32)b);
+    vf64 exact = __builtin_convertvector(a, vf64) / __builtin_convertvector(divisor, vf64);
+    return blend_bits(multiplies, (vu32)a * (vu32)b, (vu32) __builtin_convertvector(exact, vi32));
+}
+
+INLINE vu32 shifted(vi32 a, vi32 count) {
+    vu32 left = (vu32)a << (count & 31) & (vu32)(count < 32);
+    return blend_bits(count >= 0, left,
+                      (vu32)(a >> (vi32)(blend_bits(count < -31, (vu32){0} + 31, -(vu32)count) & 31)));
+}
+
+INLINE vu32 on_integers(Opcode op, vi32 a, vi32 b) {
+    switch (op) {
+    case OP_NEG: return -(vu32)a;
+    case OP_ABS: return blend_bits(a < 0, -(vu32)a, (vu32)a);
+    case OP_ADD: return (vu32)a + (vu32)b;
+    case OP_SUB: return (vu32)a - (vu32)b;
+    case OP_MUL: return (vu32)a * (vu32)b;
+    case OP_MAX: return blend_bits(a > b, (vu32)a, (vu32)b);
+    case OP_MIN: return blend_bits(a < b, (vu32)a, (vu32)b);
+    case OP_AND: return (vu32)(a & b);
+    case OP_OR: return (vu32)(a | b);
+    case OP_XOR: return (vu32)(a ^ b);
+    case OP_EQUAL: return (vu32)(-(a == b));
+    case OP_LESS: return (vu32)(-(a < b));
+    case OP_LESS_EQUAL: return (vu32)(-(a <= b));
+    case OP_DIV: return quotient(a, b);
+    case OP_REM: return ((vu32)a - quotient(a, b) * (vu32)b) & (vu32)(b != 0);
+    default: return shifted(a, b);
+    }
+}
+
+/* Truncates and saturates. The largest float below 2^31 stands in for the one that would overflow. */
+INLINE vf32 to_integer(vf32 x, float lowest, float highest) {
+    vf32 inside = if_nan(x, splat(0), vclamp(x, lowest, fminf(highest, 0x1.fffffep30f)));
+    return (vf32)(__builtin_convertvector(inside, vi32) | ((x >= 0x1p31f) & (highest > 0x1p30f ? INT32_MAX : 0)));
+}
+
+/* Adding a number whose last place is 1 rounds, and leaves the integer in the low bits. */
+INLINE vf32 quantise(vf32 x, vf32 lo, vf32 hi, vu32 zero) {
+    vu32 level = (vu32)(at_most(at_least(x, lo), hi) + 0x1.8p23f) - ((vu32)splat(0x1.8p23f) - zero);
+    return if_nan(x, splat(0), (vf32)level);
+}
+
+typedef struct {
+    char *at;
+    int64_t step;
+} Cursor;
+
+INLINE Cursor cursor_for(const Slot *slot, int64_t bundle) {
+    return (Cursor){slot->first + bundle * (uint16_t)slot->strides, slot->strides >> BUNDLE_BYTES_BITS};
+}
+
+/* Like ADVANCE, but it also keeps the loads in order. GCC would save them for last, and their addresses on the stack.
+ */
+INLINE char *next_vector(Cursor *cursor) {
+    char *at = cursor->at;
+    __asm__ volatile("" : "+r"(at) : : "memory");
+    cursor->at = at + cursor->step;
+    return at;
+}
+
+INLINE vf32 splat_lane(LaneValue lane) { return (vf32)((vi32){0} + lane.i); }
+
+/* In one load. */
+INLINE MapCode code_of(const MapStep *step) {
+    uint32_t word;
+    MapCode code;
+    memcpy(&word, &step->code, sizeof word);
+    __asm__("" : "+r"(word));
+    return *(MapCode *)memcpy(&code, &word, sizeof code);
+}
+
+#define PARAMETERS                                                                                             \
+    const MapStep *step, const Frame *frame, int64_t bundle, MapCode code, vf32 x0, vf32 x1, vf32 x2, vf32 x3, \
+        vf32 x4, vf32 x5, vf32 x6, vf32 x7
+
+typedef void Handler(PARAMETERS);
+static Handler *const handlers[ACTION_COUNT];
+
+/* The ways through a bundle. The last is for steps that are long or rare, and is not worth unrolling. */
+#define WHOLE UNROLL for (int i = 0; i < BUNDLE; i++)
+#define RAGGED WHOLE if (i < vectors)
+#define ROLLED for (int i = 0; i < vectors; i++)
+
+#define ADDRESS next_vector(&slots[0])
+#define SLOT(n) load((const float *)next_vector(&slots[n]))
+#define NUMBER(n) numbers[n]
+
+/* What the statement may read is copied first, since the compiler would read it again for each vector. */
+#define DEFINE(name, ends, ...)                                                                           \
+    static void name(PARAMETERS) {                                                                        \
+        vf32 x[BUNDLE] = {x0, x1, x2, x3, x4, x5, x6, x7};                                                \
+        Cursor slots[] = {cursor_for(&frame->slots[code.slot[0]], bundle),                                \
+                          cursor_for(&frame->slots[code.slot[1]], bundle)};                               \
+        const vf32 numbers[] = {splat_lane(step->number[0]), splat_lane(step->number[1]),                 \
+                                splat_lane(step->number[2])};                                             \
+        const int vectors = frame->vectors, count = frame->count;                                         \
+        (void)slots, (void)numbers, (void)vectors, (void)count;                                           \
+        __VA_ARGS__;                                                                                      \
+        if (ends) return;                                                                                 \
+        code = code_of(++step);                                                                           \
+        handlers[code.action](step, frame, bundle, code, x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]); \
+    }
+
+#define STEP(name, WAY, value) DEFINE(name, false, WAY x[i] = (vf32)(value))
+
+DEFINE(keep, false, WHOLE store((float *)ADDRESS, x[i]))
+STEP(splat_number, WHOLE, NUMBER(0))
+STEP(raise_to_number, WHOLE, at_least(x[i], NUMBER(0)))
+STEP(lower_to_number, WHOLE, at_most(x[i], NUMBER(0)))
+STEP(cast_to_float, WHOLE, __builtin_convertvector((vi32)x[i], vf32))
+STEP(cast_to_integer, WHOLE, to_integer(x[i], NUMBER(0)[0], NUMBER(1)[0]))
+STEP(cast_to_boolean, WHOLE, -(x[i] != 0))
+STEP(cast_to_level, WHOLE, quantise(x[i], NUMBER(0), NUMBER(1), (vu32)NUMBER(2)))
+STEP(select_slot_slot, WHOLE, if_true(x[i], SLOT(0), SLOT(1)))
+STEP(select_number_slot, WHOLE, if_true(x[i], NUMBER(0), SLOT(1)))
+STEP(select_slot_number, WHOLE, if_true(x[i], SLOT(0), NUMBER(1)))
+STEP(select_number_number, WHOLE, if_true(x[i], NUMBER(0), NUMBER(1)))
+
+// clang-format off
+/* Each list is expanded twice: into its functions, and into their rows of the table. */
+#define TYPES(X) \
+    X(SNUG_F32, WHOLE, RAGGED) X(SNUG_F16, WHOLE, ROLLED) X(SNUG_BF16, WHOLE, ROLLED) X(SNUG_S8, WHOLE, ROLLED) \
+    X(SNUG_U8, WHOLE, ROLLED) X(SNUG_BOOLEAN, WHOLE, ROLLED) X(SNUG_F8_E4M3, ROLLED, ROLLED) \
+    X(SNUG_F8_E5M2, ROLLED, ROLLED)
+#define UNARY_OPS(X) \
+    X(INTEGERS, OP_NEG, WHOLE) X(INTEGERS, OP_ABS, WHOLE) X(FLOATS, OP_NEG, WHOLE) X(FLOATS, OP_ABS, WHOLE) \
+    X(FLOATS, OP_ROUND, WHOLE) X(FLOATS, OP_FLOOR, WHOLE) X(FLOATS, OP_SQRT, WHOLE) X(FLOATS, OP_EXP, WHOLE) \
+    X(FLOATS, OP_EXPM1, WHOLE) X(FLOATS, OP_LOG, ROLLED) X(FLOATS, OP_LOG1P, ROLLED) X(FLOATS, OP_SIN, ROLLED) \
+    X(FLOATS, OP_COS, ROLLED) X(FLOATS, OP_TANH, WHOLE) X(FLOATS, OP_ERF, WHOLE) X(FLOATS, OP_SIGMOID, WHOLE) \
+    X(FLOATS, OP_SILU, WHOLE) X(FLOATS, OP_GELU, WHOLE) X(FLOATS, OP_HARDSWISH, WHOLE)
+#define BINARY_OPS(X) \
+    X(INTEGERS, OP_ADD, WHOLE) X(INTEGERS, OP_SUB, WHOLE) X(INTEGERS, OP_MUL, WHOLE) X(INTEGERS, OP_DIV, ROLLED) \
+    X(INTEGERS, OP_REM, ROLLED) X(INTEGERS, OP_MAX, WHOLE) X(INTEGERS, OP_MIN, WHOLE) X(INTEGERS, OP_AND, WHOLE) \
+    X(INTEGERS, OP_OR, WHOLE) X(INTEGERS, OP_XOR, WHOLE) X(INTEGERS, OP_SHIFT, ROLLED) X(INTEGERS, OP_EQUAL, WHOLE) \
+    X(INTEGERS, OP_LESS, WHOLE) X(INTEGERS, OP_LESS_EQUAL, WHOLE) X(FLOATS, OP_ADD, WHOLE) X(FLOATS, OP_SUB, WHOLE) \
+    X(FLOATS, OP_MUL, WHOLE) X(FLOATS, OP_DIV, WHOLE) X(FLOATS, OP_REM, ROLLED) X(FLOATS, OP_POW, ROLLED) \
+    X(FLOATS, OP_MAX, WHOLE) X(FLOATS, OP_MIN, WHOLE) X(FLOATS, OP_EQUAL, WHOLE) X(FLOATS, OP_LESS, WHOLE) \
+    X(FLOATS, OP_LESS_EQUAL, WHOLE) X(MIRRORED, OP_SUB, WHOLE) X(MIRRORED, OP_DIV, WHOLE) X(MIRRORED, OP_LESS, WHOLE) \
+    X(MIRRORED, OP_LESS_EQUAL, WHOLE)
+// clang-format on
+
+INLINE vf32 apply(Action kind, Opcode op, vf32 x, vf32 operand) {
+    if (kind == DO_INTEGERS) return (vf32)on_integers(op, (vi32)x, (vi32)operand);
+    return kind == DO_MIRRORED ? on_floats(op, operand, x) : on_floats(op, x, operand);
+}
+
+#define TYPE_STEPS(type, WAY, RAGGED_WAY)                                                 \
+    STEP(load_##type, WAY, load_lanes(type, ADDRESS, LANES))                              \
+    STEP(load_ragged_##type, RAGGED_WAY, load_lanes(type, ADDRESS, count))                \
+    DEFINE(store_##type, true, WAY store_lanes(type, ADDRESS, LANES, x[i]))               \
+    DEFINE(store_ragged_##type, true, RAGGED_WAY store_lanes(type, ADDRESS, count, x[i])) \
+    STEP(round_to_##type, WAY, round_to(type, x[i]))
+#define UNARY_STEP(kind, op, WAY) STEP(kind##_##op, WAY, apply(DO_##kind, op, x[i], x[i]))
+#define BINARY_STEPS(kind, op, WAY)                             \
+    STEP(kind##_##op, WAY, apply(DO_##kind, op, x[i], SLOT(0))) \
+    STEP(kind##_##op##_by_number, WAY, apply(DO_##kind, op, x[i], NUMBER(0)))
+
+TYPES(TYPE_STEPS)
+UNARY_OPS(UNARY_STEP)
+BINARY_OPS(BINARY_STEPS)
+
+#define TYPE_ROWS(type, ...)                                                                         \
+    [DO_LOAD + (type)] = load_##type, [DO_LOAD_RAGGED + (type)] = load_ragged_##type,                \
+               [DO_STORE + (type)] = store_##type, [DO_STORE_RAGGED + (type)] = store_ragged_##type, \
+               [DO_ROUND_TO + (type)] = round_to_##type,
+#define UNARY_ROW(kind, op, ...) [DO_##kind + (op)] = kind##_##op,
+#define BINARY_ROWS(kind, op, ...) UNARY_ROW(kind, op, 0)[DO_##kind + (op) + BY_NUMBER] = kind##_##op##_by_number,
+
+static Handler *const handlers[ACTION_COUNT] = {[DO_KEEP] = keep,
+                                                [DO_SPLAT] = splat_number,
+                                                [DO_AT_LEAST] = raise_to_number,
+                                                [DO_AT_MOST] = lower_to_number,
+                                                [DO_TO_FLOAT] = cast_to_float,
+                                                [DO_TO_INTEGER] = cast_to_integer,
+                                                [DO_TO_BOOLEAN] = cast_to_boolean,
+                                                [DO_QUANTISE] = cast_to_level,
+                                                [DO_SELECT] = select_slot_slot,
+                                                [DO_SELECT + 1] = select_number_slot,
+                                                [DO_SELECT + 2] = select_slot_number,
+                                                [DO_SELECT + 3] = select_number_number,
+                                                TYPES(TYPE_ROWS) UNARY_OPS(UNARY_ROW) BINARY_OPS(BINARY_ROWS)};
+
+void KERNEL(run_steps)(const MapStep *steps, const Frame *frame, int64_t bundles) {
+    const vf32 zero = {0};
+    MapCode code = code_of(steps);
+    Handler *first = handlers[code.action];
+    for (int64_t bundle = 0; bundle < bundles; bundle++)
+        first(steps, frame, bundle, code, zero, zero, zero, zero, zero, zero, zero, zero);
+}
