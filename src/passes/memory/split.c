@@ -38,6 +38,15 @@ static int64_t picked_bytes(const Node *gather, const Box *box) {
     return bytes_moved(gather, box) + SNUG_ALIGNMENT * box_volume(&indices);
 }
 
+/* A product of batches claims all of its packed operand, but reads only the matrices of the box. */
+static int64_t own_matrices(const Node *product, const Box *box, int64_t bytes) {
+    const Node *b = product->in[WEIGHTS]->in[0];
+    if (b->constant || b->shape.rank != box->rank) return bytes;
+    for (int axis = 0; axis < box->rank - 2; axis++)
+        if (b->shape.dim[axis] > 1) bytes = bytes / b->shape.dim[axis] * length(box->axis[axis]);
+    return bytes;
+}
+
 Traffic traffic_of(const Node *step, const Box *box) {
     Traffic traffic = {0, bytes_moved(step, box)};
     for (int i = 0; i < step->n_in; i++) {
@@ -46,6 +55,8 @@ Traffic traffic_of(const Node *step, const Box *box) {
         if (step->prim == PRIM_GATHER && i == 0) bytes = min64(bytes, picked_bytes(step, box));
         if (step->prim == PRIM_MATMUL && i == WEIGHTS && step->piece.whole_depth)
             bytes = bytes / step->piece.whole_depth * last_extent(step->in[0]);
+        if (step->prim == PRIM_MATMUL && i == WEIGHTS && step->in[i]->prim == PRIM_PACK)
+            bytes = own_matrices(step, box, bytes);
         *(step->in[i]->constant ? &traffic.weights : &traffic.activations) += bytes;
     }
     return traffic;
