@@ -99,7 +99,11 @@ static void multiply_part(const Job *job, Runs *runs, NarrowPart *part, Gemm *ge
     const Narrow *s = state_of(job->node);
     int64_t *column = &runs->at.dim[runs->at.rank - 1];
     locate_part(job, part);
-    s->epilogue.kernels->widen_weights(part);
+    /* Copying f32 would only keep the loads from following each other. */
+    bool lies_ready = s->dtype == SNUG_F32 && part->columns == s->width;
+    if (!lies_ready) s->epilogue.kernels->widen_weights(part);
+    gemm->b = lies_ready ? part->weights : part->panel;
+    gemm->b_step = lies_ready ? part->row_stride : s->width;
     gemm->n = part->columns;
     gemm->depth = part->rows;
     do {
@@ -125,8 +129,6 @@ static void fill_block(const Job *job, const Box *block, float *panel) {
                  .taps = 1,
                  .a_row = job->in->strides[runs.axis],
                  .a_step = job->in->strides[block->rank - 1],
-                 .b = panel,
-                 .b_step = s->width,
                  .c_row = job->out->strides[runs.axis]};
     Span all = columns_of(block);
     for (int64_t lo = all.lo, step = s->goes_across ? length(all) : s->width; lo < all.hi; lo += step)
