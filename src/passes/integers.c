@@ -24,10 +24,17 @@ static Value unrounded(Value x, bool may_skip) {
     return widens && is_op(x->in[0], OP_CAST) && x->in[0]->in[0]->dtype == SNUG_F32 ? x->in[0]->in[0] : x;
 }
 
+/* Whether x is a softmax that was only scaled and rounded since. */
+static bool holds_probabilities(const Node *x) {
+    enum { MOST_STEPS = 16 };
+    for (int steps = 0; steps < MOST_STEPS && x->prim == PRIM_MAP && x->n_in; steps++) x = x->in[0];
+    return x->prim == PRIM_NORM && x->norm.kind == NORM_SOFTMAX;
+}
+
 static bool find_dequantized(Graph *g, const Node *product, int input, Dequantized *found) {
     Value x = product->in[input];
-    /* A product of two activations may feed a softmax, which would magnify any change in rounding. */
-    bool may_skip = has_weights(product);
+    /* Any other product of two activations may feed a softmax, which would magnify any change in rounding. */
+    bool may_skip = has_weights(product) || holds_probabilities(product->in[0]);
     enum { MOST_VIEWS = 4 };
     Value views[MOST_VIEWS];
     int count = 0;
