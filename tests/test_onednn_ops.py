@@ -50,6 +50,7 @@ RESIZES = [
     ("Interpolate", "1x3x4x2", {"mode": "nearest", "scales": [2.0, 3.0]}),
     ("Interpolate", "1x2x5x7", NCX | {"mode": "nearest", "sizes": [8, 3]}),
     ("Interpolate", "2x5x3", {"mode": "linear", "scales": [1.7]}),
+    ("Interpolate", "2x5x4x19", {"mode": "linear", "sizes": [7, 3]}),
     (
         "Interpolate",
         "1x4x5x2",

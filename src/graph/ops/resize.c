@@ -134,19 +134,35 @@ static Value weigh(Graph *g, Value x, int axis, const Table *t) {
 
 static Value sources_of(Graph *g, const Table *t) { return constant(g, SNUG_S64, SHAPE(t->outputs), t->sources); }
 
-/* One pass picks the pixels of x[N][H][W][C], where their list is small, and small beside the result. */
-static Value pick_pixels(Graph *g, const Resize *r, Value x) {
-    enum { MOST_PIXELS = 1 << 13, FEWEST_CHANNELS = 16 };
+/* The taps of a pixel are all the pairs of those of its row and its column. */
+static Table for_pixels(Pool *pool, const Table *rows, const Table *columns, int64_t width) {
+    Table t = new_table(pool, rows->taps * columns->taps, rows->outputs * columns->outputs);
+    for (int64_t at = 0; at < t.taps * t.outputs; at++) {
+        int64_t tap = at / t.outputs, pixel = at % t.outputs;
+        int64_t down = tap / columns->taps * rows->outputs + pixel / columns->outputs,
+                across = tap % columns->taps * columns->outputs + pixel % columns->outputs;
+        t.sources[at] = rows->sources[down] * width + columns->sources[across];
+        t.weights[at] = rows->weights[down] * columns->weights[across];
+    }
+    return t;
+}
+
+/* One pass picks or blends the pixels of x[N][H][W][C], where their list is small, and small beside the result. */
+static Value resize_pixels(Graph *g, const Resize *r, Value x) {
+    enum { MOST_PIXELS = 1 << 13, FEWEST_CHANNELS = 16, MOST_TAPS = 4 };
     const Axis *down = &r->axes[1], *across = &r->axes[2];
-    if (r->filter != NEAREST || r->mapping == CROP || rank_of(x) != 4 || !is_unchanged(&r->axes[0]) ||
-        !is_unchanged(&r->axes[3]) || last_extent(x) < FEWEST_CHANNELS || is_unchanged(down) || is_unchanged(across) ||
-        down->out * across->out > MOST_PIXELS)
+    if (r->mapping == CROP || rank_of(x) != 4 || !is_unchanged(&r->axes[0]) || !is_unchanged(&r->axes[3]) ||
+        last_extent(x) < FEWEST_CHANNELS || is_unchanged(down) || is_unchanged(across) ||
+        down->out * across->out > MOST_PIXELS || (r->filter != NEAREST && !is_dense(&x->shape, &x->strides)))
         return NULL;
     Table rows = make_table(g->pool, r, down), columns = make_table(g->pool, r, across);
-    if (repeats_each(&rows, down) && repeats_each(&columns, across)) return NULL;
-    Value starts = times(g, reshape(g, sources_of(g, &rows), SHAPE(1, down->out, 1, 1)), (double)across->in);
-    Value pixels = add(g, starts, reshape(g, sources_of(g, &columns), SHAPE(across->out, 1)));
-    return gather(g, regroup(g, x, 1, 3, SHAPE(1, down->in * across->in)), pixels, 2);
+    if ((repeats_each(&rows, down) && repeats_each(&columns, across)) || rows.taps * columns.taps > MOST_TAPS)
+        return NULL;
+    Table pixels = for_pixels(g->pool, &rows, &columns, across->in);
+    x = regroup(g, x, 1, 3, SHAPE(1, down->in * across->in));
+    if (r->filter == NEAREST)
+        return gather(g, x, reshape(g, sources_of(g, &pixels), SHAPE(1, down->out, across->out, 1)), 2);
+    return regroup(g, weigh(g, x, 2, &pixels), 1, 3, SHAPE(down->out, across->out));
 }
 
 static Value extrapolate(Graph *g, const Call *call, const Resize *r, Value y, int axis) {
@@ -169,8 +185,8 @@ static Shape order_of_passes(const Resize *r, int rank) {
 }
 
 static Value resize(Graph *g, const Call *call, const Resize *r, Value x) {
-    Value picked = pick_pixels(g, r, x);
-    if (picked) return picked;
+    Value at_once = resize_pixels(g, r, x);
+    if (at_once) return at_once;
     Shape repeats = x->shape;
     Shape order = order_of_passes(r, rank_of(x));
     for (int i = 0; i < order.rank; i++) {
