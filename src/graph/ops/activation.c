@@ -83,12 +83,21 @@ static Value gated_gelu(Graph *g, const Call *call) { return mul(g, gelu(g, call
 static Value gated_swish(Graph *g, const Call *call) { return mul(g, swish(g, call), call->in[1]); }
 
 /* tanh(softplus x) is n / (n + 2) for n = (1 + e^x)^2 - 1, and rounds to 1 long before that overflows. */
-static Value mish_gate(Graph *g, Value x) {
-    Value power = unary(g, OP_EXP, clamp(g, x, -INFINITY, 20)), n = mul(g, power, plus(g, power, 2));
-    return divide(g, n, plus(g, n, 2));
+typedef struct {
+    Value x, power, n;
+} Mish;
+
+static Mish mish_terms(Graph *g, Value x) {
+    x = clamp(g, x, -INFINITY, 20);
+    Value power = unary(g, OP_EXP, x);
+    return (Mish){x, power, mul(g, power, plus(g, power, 2))};
 }
 
-static Value mish(Graph *g, const Call *call) { return mul(g, call->in[0], mish_gate(g, call->in[0])); }
+static Value mish(Graph *g, const Call *call) {
+    Value n = mish_terms(g, call->in[0]).n;
+    return mul(g, call->in[0], divide(g, n, plus(g, n, 2)));
+}
+
 static Value softsign(Graph *g, const Call *call) {
     return divide(g, call->in[0], plus(g, unary(g, OP_ABS, call->in[0]), 1));
 }
@@ -119,7 +128,7 @@ static Value forward_result(Graph *g, const Call *call, Opcode op) {
 }
 
 static Value passed_between(Graph *g, const Call *call, Value x, double lo, double hi) {
-    return keep_if(g, both(g, above(g, x, lo), below(g, x, hi)), incoming(g, call), 0);
+    return keep_if(g, above(g, x, lo), keep_if(g, below(g, x, hi), incoming(g, call), 0), 0);
 }
 
 static Value abs_backward(Graph *g, const Call *call) { return mul(g, incoming(g, call), sign(g, call->in[0])); }
@@ -157,7 +166,7 @@ static Value elu_backward(Graph *g, const Call *call) {
     Value x = call->in[0], dy = incoming(g, call);
     double alpha = attr_float(call, "alpha");
     Value slope = attr_int(call, "use_dst") ? plus(g, x, alpha) : times(g, unary(g, OP_EXP, x), alpha);
-    return where(g, above(g, x, 0), dy, mul(g, dy, slope));
+    return mul(g, dy, where(g, above(g, x, 0), scalar_like(g, x, 1), slope));
 }
 
 static Value softplus_backward(Graph *g, const Call *call) {
@@ -169,9 +178,12 @@ static Value gate_backward(Graph *g, const Call *call, Value gate, Value gate_sl
     return mul(g, incoming(g, call), add(g, gate, mul(g, call->in[0], gate_slope)));
 }
 
+/* The gate's slope is 4 e^x (1 + e^x) / (n + 2)^2. */
 static Value mish_backward(Graph *g, const Call *call) {
-    Value gate = mish_gate(g, call->in[0]);
-    return gate_backward(g, call, gate, mul(g, one_minus(g, square(g, gate)), sigmoid(g, call->in[0])));
+    Mish m = mish_terms(g, call->in[0]);
+    Value share = reciprocal(g, plus(g, m.n, 2));
+    Value rise = mul(g, mul(g, times(g, mul(g, plus(g, m.power, 1), m.power), 4), share), m.x);
+    return mul(g, mul(g, add(g, rise, m.n), share), incoming(g, call));
 }
 
 static Value gelu_backward(Graph *g, const Call *call) {

@@ -178,7 +178,9 @@ Value raise_to(Graph *g, Value x, double exponent) {
     return exponent == -1 ? reciprocal(g, x) : with_scalar(g, OP_POW, x, exponent);
 }
 
+/* Any f32 but 0 can be scaled beyond 1, which takes no comparison. */
 Value sign(Graph *g, Value x) {
+    if (x->dtype == SNUG_F32) return clamp(g, times(g, times(g, x, 0x1p100), 0x1p100), -1, 1);
     return where(g, above(g, x, 0), scalar_like(g, x, 1), where(g, below(g, x, 0), scalar_like(g, x, -1), x));
 }
 

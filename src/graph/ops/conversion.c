@@ -136,9 +136,10 @@ static Value dequantize(Graph *g, const Call *call) {
 
 /* The range always includes 0. If it is nothing else, the scale is 1. */
 static Value quantize_by_range(Graph *g, const Call *call) {
-    Value x = call->in[0], all = flatten(g, x);
-    Value lo = clamp(g, reduce(g, FOLD_MIN, all, 1), -INFINITY, 0),
-          hi = clamp(g, reduce(g, FOLD_MAX, all, 1), 0, INFINITY);
+    Value x = call->in[0];
+    uint32_t all = axis_range(0, rank_of(x));
+    Value lo = clamp(g, reduce(g, FOLD_MIN, x, all), -INFINITY, 0),
+          hi = clamp(g, reduce(g, FOLD_MAX, x, all), 0, INFINITY);
     Value width = to_scalar(g, sub(g, hi, lo));
     Value scale = call->out[1] = with_scalar(g, OP_DIV, keep_if(g, above(g, width, 0), width, UINT8_MAX), UINT8_MAX);
     call->out[2] = to_levels(g, call, divide(g, negate(g, to_scalar(g, lo)), scale), NULL, SNUG_U8);
