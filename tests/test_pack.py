@@ -112,3 +112,14 @@ def test_tight_problems_fit(snug, corpus):
 )
 def test_large_problems_come_within_a_percent(snug, corpus, name, bound):
     assert height(snug("pack", corpus / f"allocations/{name}.csv").stdout) <= 1.01 * bound
+
+
+def test_a_long_problem_is_repaired_down_to_its_bound(pack, rng):
+    """One search over all of it would need several times this effort to place each buffer once."""
+    births = np.arange(30_000)
+    deaths, sizes = births + rng.integers(1, 40, births.size), rng.integers(1, 9999, births.size)
+    changes = np.zeros(deaths.max() + 1, int)
+    np.add.at(changes, births, sizes)
+    np.add.at(changes, deaths, -sizes)
+    text = "id,lower,upper,size\n" + "".join(f"b{i},{i},{deaths[i]},{sizes[i]}\n" for i in births)
+    assert height(pack(text, "--effort", 1).stdout) == changes.cumsum().max()
