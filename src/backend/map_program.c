@@ -89,7 +89,12 @@ static int add_cast(Builder *b, int at) {
     Dtype to = cast->dtype, from = b->node->expr.instrs[cast->arg[0]].dtype;
     int x = term_for(b, cast->arg[0]);
     if (is_float(from) && !is_float(to))
-        return add_unary(b, saturating(to == SNUG_BOOLEAN ? DO_TO_BOOLEAN : DO_TO_INTEGER, to, 0), x);
+        return add_unary(b,
+                         saturating(to == SNUG_BOOLEAN ? DO_TO_BOOLEAN
+                                    : is_int8(to)      ? DO_TO_BYTE
+                                                       : DO_TO_S32,
+                                    to, 0),
+                         x);
     return add_rounding(b, at, is_float(to) && !is_float(from) ? add_unary(b, (MapStep){{DO_TO_FLOAT}}, x) : x);
 }
 
@@ -97,13 +102,34 @@ static bool commutes(Opcode op) {
     return op == OP_ADD || op == OP_MUL || (op >= OP_MAX && op <= OP_XOR) || op == OP_EQUAL;
 }
 
+/* A choice by whether a float is less or greater than a number; or -1. */
+static int add_threshold(Builder *b, const Instr *select) {
+    const Instr *instrs = b->node->expr.instrs, *test = &instrs[select->arg[0]];
+    if (test->op != OP_LESS || !is_float(instrs[test->arg[0]].dtype)) return -1;
+    bool is_below = instrs[test->arg[1]].op == OP_CONSTANT;
+    if (is_below == (instrs[test->arg[0]].op == OP_CONSTANT)) return -1;
+    int x = term_for(b, test->arg[!is_below]), yes = term_for(b, select->arg[1]), no = term_for(b, select->arg[2]);
+    if (is_number(&b->terms[x])) return -1;
+    bool keeps_no = is_number(&b->terms[yes]) || (!b->terms[yes].n_args && b->terms[no].n_args);
+    MapStep step = {{keeps_no ? DO_KEEP_UNLESS : DO_KEEP_IF},
+                    {{(float)instrs[test->arg[is_below]].imm.f}, {0}, {is_below ? -0.f : 0.f}}};
+    return add_term(b, step, 3, (int[]){keeps_no ? no : yes, x, keeps_no ? yes : no});
+}
+
+static int add_select(Builder *b, const Instr *select) {
+    int term = add_threshold(b, select), args[3];
+    for (int i = 0; i < 3 && term < 0; i++) args[i] = term_for(b, select->arg[i]);
+    return term < 0 ? add_term(b, (MapStep){{DO_SELECT}}, 3, args) : term;
+}
+
 static int add_operation(Builder *b, int at) {
     const Instr *instr = &b->node->expr.instrs[at];
     Opcode op = instr->op;
-    int args[3] = {0};
+    if (op == OP_SELECT) return add_select(b, instr);
+    int args[2] = {0};
     for (int i = 0; i < arity(op); i++) args[i] = term_for(b, instr->arg[i]);
-    if (op == OP_SELECT) return add_term(b, (MapStep){{DO_SELECT}}, 3, args);
     bool on_floats = is_float(b->node->expr.instrs[instr->arg[0]].dtype);
+    if (on_floats && op == OP_MUL && args[0] == args[1]) return add_unary(b, (MapStep){{DO_SQUARE}}, args[0]);
     int action = (on_floats ? DO_FLOATS : DO_INTEGERS) + (int)op;
     int term = add_term(b, (MapStep){{action}}, arity(op), args);
     if (commutes(op))
@@ -137,14 +163,14 @@ typedef struct {
 
 static void emit(Order *o, MapStep step) { o->steps[o->n_steps++] = step; }
 
-static void keep(Order *o, int term, int reads) {
+static void save(Order *o, int term, int reads) {
     MapProgram *program = o->builder->program;
     int slot = program->n_ports;
     while (o->reads_left[slot] > 0) slot++;
     program->n_registers = (int)max64(program->n_registers, slot + 1 - program->n_ports);
     o->reads_left[slot] = reads;
     o->slot_of[term] = slot;
-    emit(o, (MapStep){{DO_KEEP, {slot}}});
+    emit(o, (MapStep){{DO_SAVE, {slot}}});
 }
 
 /* Of two operands, the one that gains more by it goes through the accumulator, and the other is read where it lies. */
@@ -164,6 +190,14 @@ static void set_number(MapStep *step, int operand, LaneValue number) {
         step->code.action += BY_NUMBER;
 }
 
+/* The action that also loads its narrow operand, or 0. */
+static int with_narrow(int action, const Term *operand) {
+#define NARROW_CASE(type, kind, op) \
+    if (action == DO_##kind + (op) && operand->step.code.action == DO_LOAD + (type)) return DO_##op##_WITH_##type;
+    NARROW_OPS(NARROW_CASE)
+    return 0;
+}
+
 static void compute(Order *o, int at, bool needs_slot);
 
 static void accumulate(Order *o, int at) {
@@ -173,19 +207,22 @@ static void accumulate(Order *o, int at) {
         emit(o, (MapStep){{DO_LOAD + SNUG_F32, {o->slot_of[at]}}});
 }
 
-/* Brings a term that has no slot yet into the accumulator, and keeps it if it `needs_slot` or has other readers. */
+/* Brings a term that has no slot yet into the accumulator, and saves it if it `needs_slot` or has other readers. */
 static void compute(Order *o, int at, bool needs_slot) {
     const Term *terms = o->builder->terms, *term = &terms[at];
     MapStep step = term->step;
-    int args[] = {term->arg[0], term->arg[1], term->arg[2]};
+    int n_args = term->n_args, args[] = {term->arg[0], term->arg[1], term->arg[2]};
     if (term->mirror && gain_from_leading(o, args[1]) > gain_from_leading(o, args[0])) {
         SWAP(args[0], args[1]);
         step.code.action = term->mirror;
     }
-    for (int i = 1; i < term->n_args; i++)
+    int narrow =
+        n_args == 2 && !o->is_ragged && terms[args[1]].uses == 1 ? with_narrow(step.code.action, &terms[args[1]]) : 0;
+    if (narrow) step.code = (MapCode){narrow, {terms[args[--n_args]].step.code.slot[0]}};
+    for (int i = 1; i < n_args; i++)
         if (!o->slot_of[args[i]] && !is_number(&terms[args[i]])) compute(o, args[i], true);
-    if (term->n_args) accumulate(o, args[0]);
-    for (int i = 0; i < term->n_args; i++) {
+    if (n_args) accumulate(o, args[0]);
+    for (int i = 0; i < n_args; i++) {
         o->reads_left[o->slot_of[args[i]]]--;
         if (i) step.code.slot[i - 1] = o->slot_of[args[i]];
         if (i && is_number(&terms[args[i]])) set_number(&step, i - 1, terms[args[i]].step.number[0]);
@@ -193,22 +230,25 @@ static void compute(Order *o, int at, bool needs_slot) {
     if (is_port(term) && o->is_ragged) step.code.action += DO_LOAD_RAGGED - DO_LOAD;
     emit(o, step);
     o->accumulated = at;
-    if (needs_slot || (term->uses > 1 && !is_number(term))) keep(o, at, term->uses);
+    if (needs_slot || (term->uses > 1 && !is_number(term))) save(o, at, term->uses);
 }
 
-static const MapStep *order_steps(Pool *pool, const Builder *b, int result, bool is_ragged) {
+static const MapStep *order_steps(const Problem *problem, const Builder *b, int result, bool is_ragged) {
     Order o = {b, is_ragged, .accumulated = -1};
     for (int at = 0; at < b->n_terms && !is_ragged; at++)
         if (b->terms[at].step.code.action == DO_LOAD + SNUG_F32) o.slot_of[at] = b->terms[at].step.code.slot[0];
     accumulate(&o, result);
     const Expr *expr = &b->node->expr;
-    emit(&o, (MapStep){{(is_ragged ? DO_STORE_RAGGED : DO_STORE) + moved_as(expr->instrs[expr->count - 1].dtype)}});
-    return pool_copy(pool, o.steps, o.n_steps, sizeof *o.steps);
+    Dtype dtype = moved_as(expr->instrs[expr->count - 1].dtype);
+    bool is_native = dtype == SNUG_BF16 && problem->cpu->kernels->multiplies_bf16();
+    emit(&o, (MapStep){{is_ragged ? DO_STORE_RAGGED + dtype : is_native ? DO_STORE_BF16_NATIVELY : DO_STORE + dtype}});
+    return pool_copy(problem->pool, o.steps, o.n_steps, sizeof *o.steps);
 }
 
 static double cycles_of(const Term *term) {
     int action = term->step.code.action, op = action - DO_FLOATS;
     if (is_number(term)) return 0;
+    if (is_port(term)) return 1.5;
     if (op == OP_POW) return 200;
     if (op == OP_REM || action == DO_INTEGERS + OP_REM || action == DO_INTEGERS + OP_DIV) return 20;
     return op >= OP_SQRT && op <= OP_GELU ? 8 : op == OP_DIV || action == DO_QUANTISE ? 2 : 1;
@@ -220,11 +260,11 @@ const MapProgram *compile_map(const Problem *problem, int done, double *cycles) 
     Builder b = {node, done, .program = program};
     program->n_ports = 1;
     int result = term_for(&b, node->expr.count - 1);
-    program->whole = order_steps(problem->pool, &b, result, false);
-    program->ragged = order_steps(problem->pool, &b, result, true);
+    program->whole = order_steps(problem, &b, result, false);
+    program->ragged = order_steps(problem, &b, result, true);
     program->matrices = pool_copy(problem->pool, b.matrices, program->n_ports, sizeof *b.matrices);
     program->block_lanes = (int)min64(round_up(volume(&node->shape), problem->cpu->kernels->lanes), BLOCK_LANES);
-    *cycles += 1;
+    *cycles += 2; /* for the store */
     for (int at = 0; at < b.n_terms; at++) *cycles += cycles_of(&b.terms[at]);
     return program;
 }

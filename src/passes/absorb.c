@@ -67,10 +67,18 @@ static Value as_narrow_pool(Graph *g, const Node *narrowing) {
     return halves && halves->dtype == pool.dtype ? with_core(g, pool, &halves, 1) : KEEP;
 }
 
+/* Short rows have a kernel of their own, for f32. */
+static Value as_narrow_norm(Graph *g, const Node *norm) {
+    enum { SHORT = 64 };
+    Value halves = halves_under(norm->in[0]);
+    return halves && last_extent(norm) > SHORT ? with_core(g, *norm, &halves, 1) : KEEP;
+}
+
 static Value absorb(Graph *g, Value node, void *context) {
     (void)context;
     switch (node->prim) {
     case PRIM_REDUCE: return absorb_into_reduction(g, node);
+    case PRIM_NORM: return as_narrow_norm(g, node);
     case PRIM_MATMUL: return as_dot_products(g, node);
     case PRIM_MAP: return as_narrow_pool(g, node);
     default: return KEEP;

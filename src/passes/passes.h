@@ -36,7 +36,7 @@ void fuse(Graph *g);
 /* Joins a product, its softmax and the product with that into one step. */
 void fuse_attention(Graph *g);
 
-/* Lets reductions multiply or widen their own terms, and pools keep narrow floats. */
+/* Lets reductions multiply or widen their own terms, and pools and norms read narrow floats. */
 void absorb_maps(Graph *g);
 
 /* Copies the slices of a constant that leave some of it unread, so that the rest is not kept. */

@@ -107,15 +107,16 @@ INLINE int narrow_size(Dtype dtype) { return dtype == SNUG_F16 || dtype == SNUG_
 /* Between dense memory and lanes, for f32 or a narrower type. */
 INLINE vf32 load_lanes(Dtype dtype, const char *p, int count) {
     if (dtype == SNUG_F32) return load_some((const float *)p, count);
-#ifdef HAS_HALF_MOVES
+#ifdef HAS_WIDENING_MOVES
     if (dtype == SNUG_F16) return load_halves(p, count);
+    if (dtype == SNUG_S8) return load_signed_bytes(p, count);
 #endif
     return decode(dtype, load_narrow(p, 1, narrow_size(dtype), count));
 }
 
 INLINE void store_lanes(Dtype dtype, char *p, int count, vf32 x) {
     if (dtype == SNUG_F32) store_some((float *)p, count, x);
-#ifdef HAS_HALF_MOVES
+#ifdef HAS_WIDENING_MOVES
     else if (dtype == SNUG_F16)
         store_halves(p, count, x);
 #endif

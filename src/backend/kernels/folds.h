@@ -22,7 +22,7 @@ INLINE vf32 term_at(Series s, int64_t at, int count) {
     vf32 value = load_typed(s.dtype, s.x, at, count);
     if (s.term == PRODUCT) value *= load_some(s.y + at, count);
     if (s.term >= SHIFTED) value -= s.shift;
-    if (s.term != PRODUCT && s.term < EXPONENTIATED && s.y) __builtin_prefetch(s.y + at);
+    if (s.term != PRODUCT && s.term < EXPONENTIATED && s.y) __builtin_prefetch(element(s.dtype, s.y, at));
     if (s.term == SQUARED) value *= value;
     if (s.term == EXPONENTIATED_IF_NEGATIVE) value = blend(value < 0, value, splat(-INFINITY));
     if (s.term >= EXPONENTIATED) value = vexp2(value * (float)M_LOG2E);
@@ -35,7 +35,8 @@ INLINE vf32 last_term(Series s, int64_t at, int count) {
     return blend(lane_numbers() < count * lanes_of(s.dtype), term_at(s, at, count), typed_identity(s.dtype, s.op));
 }
 
-INLINE vf32 join(Series s, vf32 a, vf32 b) { return combine_typed(s.dtype, s.op, a, b); }
+/* A maximum tests its first operand for NaN, which should not hold up the next term. */
+INLINE vf32 join(Series s, vf32 folded, vf32 term) { return combine_typed(s.dtype, s.op, term, folded); }
 
 /* Gives the result in every element. */
 INLINE vf32 fold_block(Series s, int64_t at, int64_t end) {

@@ -105,13 +105,11 @@ INLINE vf32 vsine(vf32 x, bool is_cosine) {
     return y;
 }
 
-/* In doubles this is exact, while the quotient has no more digits than a float. */
+/* A fused multiply-add is exact here, while the quotient has no more digits than a float. That may be one too high. */
 INLINE vf32 vremainder(vf32 a, vf32 b) {
-    vi32 is_plain = (vabs(a) < vabs(b) * 0x1p23f) & (vabs(b) < INFINITY);
-    vf64 dividend = __builtin_convertvector((vf32)((vi32)a & is_plain), vf64),
-         divisor = __builtin_convertvector(blend(is_plain, b, splat(1)), vf64);
-    vf64 whole = __builtin_convertvector(__builtin_convertvector(dividend / divisor, vi32), vf64);
-    vf32 y = with_sign(vabs(__builtin_convertvector(dividend - whole * divisor, vf32)), a);
+    vi32 is_plain = (vabs(a) < vabs(b) * 0x1p23f) & (vabs(b) < INFINITY) & -FUSES;
+    vf32 rest = multiply_add(-vround(vabs(a) / vabs(b)), vabs(b), vabs(a));
+    vf32 y = with_sign(vabs(blend(rest < 0, rest + vabs(b), rest)), a);
     for (uint32_t others = nonzero_lanes((vf32)~is_plain); others; others &= others - 1) {
         int i = __builtin_ctz(others);
         y[i] = fmodf(a[i], b[i]);

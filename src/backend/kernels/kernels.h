@@ -202,6 +202,20 @@ typedef struct {
     int64_t ahead; /* in bytes: what lies so far after each weight is brought into L2 */
 } NarrowPart;
 
+/* Dense rows of f32, f16 or bf16, each of which is normalised from x to y. */
+typedef struct {
+    Matrix x, y;
+    int64_t rows, count;
+    /* For standardising: */
+    bool centres;
+    float epsilon;
+    const float *gamma, *beta; /* each may be NULL */
+    /* For a softmax: */
+    bool is_logarithm;
+    Matrix room;    /* of f32, which may be y */
+    float *largest; /* gets the maximum of each row of x */
+} Normalising;
+
 /* A softmax that takes its inputs a block at a time. Each row has a float for each of `width` queries, which are at
  * most panel_vectors whole vectors. */
 typedef struct {
@@ -274,8 +288,8 @@ typedef struct {
     void (*add_to_totals)(double *totals, const float *x, float *y, int64_t count);
     void (*rank)(const Ranking *ranking);
     void (*products)(const Products *products);
-    float (*softmax)(const float *x, float *y, int64_t count, bool logarithm); /* returns the largest of x */
-    void (*standardise)(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre, float epsilon);
+    void (*softmax)(const Normalising *normalising);
+    void (*standardise)(const Normalising *normalising);
 
     /* Turns a block of scores into weights, and shrinks the totals and sums so far to match any new maximum. */
     void (*weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);

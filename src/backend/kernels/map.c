@@ -119,13 +119,13 @@ static void run_blocks(Interpreter *it, int64_t rows, int64_t columns) {
     }
 }
 
-/* How many rows are worth taking as one, so that it has whole vectors or bundles. They must follow each other in each
+/* How many rows are worth taking as one, so that it has several whole bundles. They must follow each other in each
  * matrix, or all be the same. */
 static int64_t rows_to_join(Interpreter *it, int64_t rows, int64_t columns) {
-    enum { FEWEST_LINES = 8 };
+    enum { FEWEST_LINES = 8, LONG = 4 * BUNDLE * LANES };
     int64_t joined = 1;
-    while (joined * columns % (BUNDLE * LANES) && 2 * joined * columns <= it->program->block_lanes &&
-           2 * joined * FEWEST_LINES <= rows)
+    while ((joined * columns % (BUNDLE * LANES) || joined * columns < LONG) &&
+           2 * joined * columns <= it->program->block_lanes && 2 * joined * FEWEST_LINES <= rows)
         joined *= 2;
     EACH_PORT (port, it) {
         int64_t stride = port->matrix.row_stride;

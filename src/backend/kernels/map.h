@@ -9,17 +9,24 @@ enum { BUNDLE = 8 }; /* as many vectors as a call passes in registers */
 /* What a step does to the accumulator. Its other operands are slots, which are matrices or registers in memory, or else
  * numbers. */
 typedef enum {
-    DO_KEEP,       /* in slot 0 */
-    DO_SPLAT,      /* number 0 */
-    DO_AT_LEAST,   /* number 0, a float that is not NaN */
-    DO_AT_MOST,    /* likewise */
-    DO_TO_FLOAT,   /* from an integer */
-    DO_TO_INTEGER, /* truncates, and saturates at numbers 0 and 1 */
+    DO_SAVE,     /* in slot 0 */
+    DO_SPLAT,    /* number 0 */
+    DO_AT_LEAST, /* number 0, a float that is not NaN */
+    DO_AT_MOST,  /* likewise */
+    DO_SQUARE,
+    DO_STORE_BF16_NATIVELY, /* where the processor multiplies those */
+    DO_TO_FLOAT,            /* from an integer */
+    DO_TO_S32,              /* truncates and saturates */
+    DO_TO_BYTE,             /* the same, at numbers 0 and 1 */
     DO_TO_BOOLEAN,
     DO_QUANTISE, /* clamps to numbers 0 and 1, rounds, and adds the integer that is number 2; NaN gives 0 */
     DO_SELECT,   /* operand 0 if it is true, or else operand 1. Add 1 << i if operand i is a number */
+    /* These two test whether slot 0 exceeds number 0, after an XOR of both with number 2. They keep the accumulator or
+     * take operand 1. Add 2 if that is a number. */
+    DO_KEEP_IF = DO_SELECT + 4,
+    DO_KEEP_UNLESS,
     /* Add a Dtype to these. The ragged ones are for a bundle that lacks some vectors or lanes. A store is the end. */
-    DO_LOAD = DO_SELECT + 4,
+    DO_LOAD = DO_KEEP_IF + 4,
     DO_LOAD_RAGGED = DO_LOAD + DTYPE_COUNT,
     DO_STORE = DO_LOAD_RAGGED + DTYPE_COUNT,
     DO_STORE_RAGGED = DO_STORE + DTYPE_COUNT,
@@ -29,15 +36,27 @@ typedef enum {
     DO_FLOATS = DO_INTEGERS + OP_SELECT,
     DO_MIRRORED = DO_FLOATS + OP_SELECT, /* on floats, with the accumulator as the second operand */
     BY_NUMBER = 3 * OP_SELECT,
-    ACTION_COUNT = DO_INTEGERS + 2 * BY_NUMBER,
+    DO_NARROW = DO_INTEGERS + 2 * BY_NUMBER, /* add the place in NARROW_OPS of an operation whose slot 0 is narrow */
 } Action;
+
+/* The commonest, which save a trip through a register. */
+// clang-format off
+#define NARROW_OPS(X) \
+    X(SNUG_F16, FLOATS, OP_ADD) X(SNUG_F16, FLOATS, OP_SUB) X(SNUG_F16, FLOATS, OP_MUL) \
+    X(SNUG_BF16, FLOATS, OP_ADD) X(SNUG_BF16, FLOATS, OP_SUB) X(SNUG_BF16, FLOATS, OP_MUL) \
+    X(SNUG_U8, INTEGERS, OP_ADD) X(SNUG_U8, INTEGERS, OP_SUB) X(SNUG_S8, INTEGERS, OP_ADD) X(SNUG_S8, INTEGERS, OP_SUB) \
+    X(SNUG_BOOLEAN, INTEGERS, OP_AND) X(SNUG_BOOLEAN, INTEGERS, OP_OR) X(SNUG_BOOLEAN, INTEGERS, OP_XOR)
+// clang-format on
+
+#define NARROW_ACTION(type, kind, op) DO_##op##_WITH_##type,
+enum { BEFORE_NARROW = DO_NARROW - 1, NARROW_OPS(NARROW_ACTION) ACTION_COUNT };
 
 typedef union {
     float f;
     int32_t i;
 } LaneValue;
 
-/* Only loads and stores take slots that are narrow or ragged. */
+/* Only loads and stores take ragged slots. */
 typedef struct {
     uint16_t action;
     uint8_t slot[2];

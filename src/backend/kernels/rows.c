@@ -1,14 +1,58 @@
 /* Row normalisations. */
 #include "backend/kernels/folds.h"
 
-INLINE double sum_row(Term term, const float *x, float *y, int64_t length, float shift) {
-    return sum_blocks((Series){SNUG_F32, OP_ADD, term, x, y, shift}, length);
+/* Each pass goes through several rows, so that one row's sum need not wait for another's. */
+enum { ROWS = 8 };
+
+/* Some rows, and how each becomes its result. The shift comes in two parts, since one float may hold too few of its
+ * digits. */
+typedef struct {
+    int64_t first, rows;
+    float coarse[ROWS], fine[ROWS], scales[ROWS];
+} Group;
+
+INLINE void *row_of(Dtype dtype, const Matrix *m, int64_t row) { return element(dtype, m->data, row * m->row_stride); }
+INLINE void *any_row_of(const Matrix *m, int64_t row) { return row_of(m->dtype, m, row); }
+
+INLINE double sum_row(Dtype dtype, Term term, const Normalising *n, int64_t row, float *y, float shift) {
+    return sum_blocks((Series){dtype, OP_ADD, term, row_of(dtype, &n->x, row), y, shift}, n->count);
 }
 
-/* The shift comes in two parts, since one float may hold too few of its digits. */
-INLINE void shift_and_scale(const float *x, float *y, int64_t length, float coarse, float fine, float scale) {
-    EACH_VECTOR(at, count, length, store_some(y + at, count, (load_some(x + at, count) - coarse - fine) * scale));
+INLINE vf32 with_affine(vf32 x, const float *gamma, const float *beta, int64_t at, int count) {
+    if (gamma) x *= load_some(gamma + at, count);
+    return beta ? x + load_some(beta + at, count) : x;
 }
+
+INLINE void finish_as(Dtype to, Dtype from, const Normalising *n, const Matrix *source, const Group *group) {
+    const float *gamma = n->gamma, *beta = n->beta;
+    for (int64_t i = 0, length = n->count; i < group->rows; i++) {
+        const void *x = row_of(from, source, group->first + i);
+        void *y = row_of(to, &n->y, group->first + i);
+        float coarse = group->coarse[i], scale = group->scales[i], offset = -group->fine[i] * scale;
+        EACH_VECTOR(at, count, length, {
+            vf32 scaled = multiply_add(load_typed(from, x, at, count) - coarse, splat(scale), splat(offset));
+            store_typed(to, y, at, count, with_affine(scaled, gamma, beta, at, count));
+        });
+    }
+}
+
+/* Runs the statement with `dtype` as a constant. */
+#define BY_TYPE(dtype, given, ...)                                               \
+    UNROLL for (int i_ = 0; i_ < 3; i_++) {                                      \
+        const Dtype dtype = i_ == 0 ? SNUG_F32 : i_ == 1 ? SNUG_F16 : SNUG_BF16; \
+        if ((dtype) == (given)) {                                                \
+            __VA_ARGS__;                                                         \
+        }                                                                        \
+    }
+
+INLINE void finish_from(Dtype from, const Normalising *n, const Matrix *source, const Group *group) {
+    BY_TYPE(to, n->y.dtype, finish_as(to, from, n, source, group))
+}
+
+static void finish(const Normalising *n, const Matrix *source,
+                   const Group *group){BY_TYPE(from, source->dtype, finish_from(from, n, source, group))}
+
+/* ---- Softmax ---- */
 
 /* A row that fits in a register. For a logarithm, one maximum's 1 is left out of the sum, which it might swamp. */
 INLINE float short_softmax(const float *x, float *y, int count, bool logarithm) {
@@ -24,19 +68,41 @@ INLINE float short_softmax(const float *x, float *y, int count, bool logarithm) 
     return most[0];
 }
 
-float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm) {
-    if (count <= LANES) return short_softmax(x, y, (int)count, logarithm);
-    float most = fold_block((Series){SNUG_F32, OP_MAX, PLAIN, x}, 0, count)[0];
-    double sum = sum_row(EXPONENTIATED, x, logarithm ? NULL : y, count, most);
-    /* Where the maximum's own 1 swamps the other terms, they are summed again without it. */
-    if (logarithm && sum < 1.01)
-        shift_and_scale(x, y, count, most, (float)log1p(sum_row(EXPONENTIATED_IF_NEGATIVE, x, NULL, count, most)), 1);
-    else if (logarithm)
-        shift_and_scale(x, y, count, most, (float)log(sum), 1);
-    else
-        shift_and_scale(y, y, count, 0, 0, (float)(1 / sum));
-    return most;
+INLINE void exponentiate(Dtype dtype, const Normalising *n, Group *group) {
+    float *most = n->largest + group->first;
+    double sums[ROWS];
+    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++)
+        most[i] = fold_block((Series){dtype, OP_MAX, PLAIN, row_of(dtype, &n->x, row), any_row_of(&n->y, row)}, 0,
+                             n->count)[0];
+    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++)
+        sums[i] =
+            sum_row(dtype, EXPONENTIATED, n, row, n->is_logarithm ? NULL : row_of(SNUG_F32, &n->room, row), most[i]);
+    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++) {
+        group->scales[i] = n->is_logarithm ? 1 : (float)(1 / sums[i]);
+        if (!n->is_logarithm) continue;
+        group->coarse[i] = most[i];
+        /* Where the maximum's own 1 swamps the other terms, they are summed again without it. */
+        group->fine[i] =
+            (float)(sums[i] < 1.01 ? log1p(sum_row(dtype, EXPONENTIATED_IF_NEGATIVE, n, row, NULL, most[i]))
+                                   : log(sums[i]));
+    }
 }
+
+void KERNEL(softmax)(const Normalising *n) {
+    if (n->count <= LANES && n->x.dtype == SNUG_F32 && n->y.dtype == SNUG_F32) {
+        for (int64_t row = 0; row < n->rows; row++)
+            n->largest[row] = short_softmax(row_of(SNUG_F32, &n->x, row), row_of(SNUG_F32, &n->y, row), (int)n->count,
+                                            n->is_logarithm);
+        return;
+    }
+    for (int64_t first = 0; first < n->rows; first += ROWS) {
+        Group group = {first, min64(ROWS, n->rows - first)};
+        BY_TYPE(dtype, n->x.dtype, exponentiate(dtype, n, &group))
+        finish(n, n->is_logarithm ? &n->x : &n->room, &group);
+    }
+}
+
+/* ---- Standardising ---- */
 
 /* Lane i is the sum of the lanes of x[i], which are added in the same order for every i. */
 INLINE vf32 sum_each(vf32 *x) {
@@ -78,64 +144,67 @@ INLINE vf32 mean_deviation(const ShortRows *s, int parts, bool squared) {
 }
 
 /* The second part of the mean takes out the rounding error of the first. */
-INLINE void standardise_short(ShortRows s, float *y, int64_t y_stride, int parts, float epsilon) {
+INLINE void standardise_short(ShortRows s, const Normalising *n, float *y, int parts) {
+    const float *gamma = n->gamma, *beta = n->beta;
     float scales[LANES];
     if (parts) {
         store(s.coarse, mean_deviation(&s, 0, false));
         store(s.fine, mean_deviation(&s, 1, false));
     }
-    store(scales, 1 / vsqrt(mean_deviation(&s, parts, true) + epsilon));
-    for (int i = 0; i < s.rows; i++, y += y_stride) {
-        UNROLL for (int j = 0; j < s.vectors - 1; j++) store(y + j * LANES, deviation(&s, i, j, parts) * scales[i]);
-        store_first(y + (s.vectors - 1) * LANES, s.last, deviation(&s, i, s.vectors - 1, parts) * scales[i]);
-    }
-}
-
-/* Each pass goes through several rows, so that one row's sum need not wait for another's. Meanwhile the results'
- * memory and the next rows are fetched. */
-static void standardise_long(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre,
-                             float epsilon) {
-    enum { ROWS = 8 };
-    double per_element = 1 / (double)count;
-    for (int64_t first = 0; first < rows; first += ROWS) {
-        float *x = (float *)from->data + first * from->row_stride;
-        float *y = (float *)to->data + first * to->row_stride, means[ROWS] = {0}, fine[ROWS] = {0}, scales[ROWS];
-        int64_t n = min64(ROWS, rows - first), stride = from->row_stride;
-        for (int i = 0; centre && i < n; i++)
-            means[i] = (float)(sum_row(PLAIN, x + i * stride, y + i * to->row_stride, count, 0) * per_element);
-        for (int i = 0; i < n; i++) {
-            double variance = sum_row(SQUARED, x + i * stride, x + (i + ROWS) * stride, count, means[i]) * per_element;
-            /* The mean's rounding error matters only where the mean dwarfs the spread. */
-            if (means[i] * means[i] > variance) {
-                double rest = sum_row(SHIFTED, x + i * stride, NULL, count, means[i]) * per_element;
-                variance = fmax(variance - rest * rest, 0);
-                fine[i] = (float)rest;
-            }
-            scales[i] = (float)variance + epsilon;
+    store(scales, 1 / vsqrt(mean_deviation(&s, parts, true) + n->epsilon));
+    for (int64_t i = 0, stride = n->y.row_stride; i < s.rows; i++, y += stride) {
+        UNROLL for (int j = 0; j < s.vectors; j++) {
+            int count = j == s.vectors - 1 ? s.last : LANES;
+            store_some(y + j * LANES, count,
+                       with_affine(deviation(&s, (int)i, j, parts) * scales[i], gamma, beta, j * LANES, count));
         }
-        for (int i = 0; i < n; i++) scales[i] = 1 / sqrtf(scales[i]);
-        for (int i = 0; i < n; i++)
-            shift_and_scale(x + i * stride, y + i * to->row_stride, count, means[i], fine[i], scales[i]);
     }
 }
 
-void KERNEL(standardise)(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre,
-                         float epsilon) {
-    if (count > CHAINS * LANES) {
-        standardise_long(to, from, rows, count, centre, epsilon);
-        return;
-    }
-    float *x = from->data, *y = to->data;
-    for (; rows > 0; rows -= LANES, x += LANES * from->row_stride, y += LANES * to->row_stride) {
+static void standardise_short_rows(const Normalising *n) {
+    for (int64_t row = 0, count = n->count; row < n->rows; row += LANES) {
+        float *x = row_of(SNUG_F32, &n->x, row), *y = row_of(SNUG_F32, &n->y, row);
         for (int64_t at = 0; at < LANES * count; at += CACHE_LINE / sizeof *x) {
-            __builtin_prefetch(x + 2 * LANES * from->row_stride + at);
-            __builtin_prefetch(y + 2 * LANES * to->row_stride + at, 1);
+            __builtin_prefetch(x + 2 * LANES * n->x.row_stride + at);
+            __builtin_prefetch(y + 2 * LANES * n->y.row_stride + at, 1);
         }
         UNROLL for (int vectors = 1; vectors <= CHAINS; vectors++) {
             if (ceil_div(count, LANES) != vectors) continue;
-            ShortRows s = {x, from->row_stride, (int)min64(rows, LANES), vectors, (int)count - (vectors - 1) * LANES};
-            centre ? standardise_short(s, y, to->row_stride, 2, epsilon)
-                   : standardise_short(s, y, to->row_stride, 0, epsilon);
+            ShortRows s = {x, n->x.row_stride, (int)min64(n->rows - row, LANES), vectors,
+                           (int)count - (vectors - 1) * LANES};
+            n->centres ? standardise_short(s, n, y, 2) : standardise_short(s, n, y, 0);
         }
+    }
+}
+
+/* Meanwhile the results' memory and the next rows are fetched. */
+INLINE void find_moments(Dtype dtype, const Normalising *n, Group *group) {
+    double per_element = 1 / (double)n->count;
+    float *means = group->coarse;
+    for (int64_t i = 0, row = group->first; n->centres && i < group->rows; i++, row++)
+        means[i] = (float)(sum_row(dtype, PLAIN, n, row, any_row_of(&n->y, row), 0) * per_element);
+    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++) {
+        double variance =
+            sum_row(dtype, SQUARED, n, row, row_of(dtype, &n->x, row + group->rows), means[i]) * per_element;
+        /* The mean's rounding error matters only where the mean dwarfs the spread. */
+        if (means[i] * means[i] > variance) {
+            double rest = sum_row(dtype, SHIFTED, n, row, NULL, means[i]) * per_element;
+            variance = fmax(variance - rest * rest, 0);
+            group->fine[i] = (float)rest;
+        }
+        group->scales[i] = (float)variance + n->epsilon;
+    }
+    for (int i = 0; i < group->rows; i++) group->scales[i] = 1 / sqrtf(group->scales[i]);
+}
+
+void KERNEL(standardise)(const Normalising *n) {
+    if (n->count <= CHAINS * LANES && n->x.dtype == SNUG_F32 && n->y.dtype == SNUG_F32) {
+        standardise_short_rows(n);
+        return;
+    }
+    for (int64_t first = 0; first < n->rows; first += ROWS) {
+        Group group = {first, min64(ROWS, n->rows - first)};
+        BY_TYPE(dtype, n->x.dtype, find_moments(dtype, n, &group))
+        finish(n, &n->x, &group);
     }
 }

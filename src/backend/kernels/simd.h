@@ -64,6 +64,7 @@ INLINE vi32 is_nan(vf32 x) { return x != x; } /* NOLINT(misc-redundant-expressio
 
 #ifndef HAS_MASKS
 INLINE vf32 if_nan(vf32 x, vf32 yes, vf32 no) { return blend(is_nan(x), yes, no); }
+INLINE vf32 if_less(vf32 a, vf32 b, vf32 yes, vf32 no) { return blend(a < b, yes, no); }
 INLINE vf32 if_true(vf32 bits, vf32 yes, vf32 no) { return blend((vi32)bits != 0, yes, no); }
 #endif
 
@@ -76,9 +77,8 @@ INLINE vf32 vscale(vf32 x, vf32 exponent) {
 
 /* NaN if either is. */
 INLINE vf32 vmax(vf32 a, vf32 b) { return (vf32)((vi32)at_least(a, b) | is_nan(b)); }
+INLINE vf32 vmin(vf32 a, vf32 b) { return (vf32)((vi32)at_most(a, b) | is_nan(b)); }
 #endif
-
-INLINE vf32 vmin(vf32 a, vf32 b) { return -vmax(-a, -b); }
 
 INLINE vi32 lane_numbers(void) {
     vi32 numbers = {0};
@@ -209,5 +209,5 @@ void KERNEL(rank)(const Ranking *ranking);
 void KERNEL(products)(const Products *products);
 void KERNEL(weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);
 void KERNEL(scale_columns)(float *x, int64_t rows, int64_t width, const float *factors);
-float KERNEL(softmax)(const float *x, float *y, int64_t count, bool logarithm);
-void KERNEL(standardise)(const Matrix *to, const Matrix *from, int64_t rows, int64_t count, bool centre, float epsilon);
+void KERNEL(softmax)(const Normalising *normalising);
+void KERNEL(standardise)(const Normalising *normalising);

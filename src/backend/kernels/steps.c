@@ -40,8 +40,12 @@ INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
     }
 }
 
-/* A double holds the quotient closely enough for its whole part to be right. Dividing by 0 or -1 is multiplying. */
+/* A double holds the quotient closely enough for its whole part to be right, and so does a float if the dividend is
+ * small. Dividing by 0 or -1 is multiplying. */
 INLINE vu32 quotient(vi32 a, vi32 b) {
+    vf32 dividend = __builtin_convertvector(a, vf32), rough = dividend / __builtin_convertvector(b, vf32);
+    /* The product overflows for a large dividend, as the quotient does for a divisor of 0. */
+    if (all_finite(dividend * 0x1p104f + rough)) return (vu32) __builtin_convertvector(rough, vi32);
     vi32 multiplies = (b == 0) | (b == -1), divisor = (vi32)blend_bits(multiplies, (vu32){0} + 1, (vu32)b);
     vf64 exact = __builtin_convertvector(a, vf64) / __builtin_convertvector(divisor, vf64);
     return blend_bits(multiplies, (vu32)a * (vu32)b, (vu32) __builtin_convertvector(exact, vi32));
@@ -75,9 +79,13 @@ INLINE vu32 on_integers(Opcode op, vi32 a, vi32 b) {
 }
 
 /* Truncates and saturates. The largest float below 2^31 stands in for the one that would overflow. */
-INLINE vf32 to_integer(vf32 x, float lowest, float highest) {
-    vf32 inside = if_nan(x, splat(0), vclamp(x, lowest, fminf(highest, 0x1.fffffep30f)));
-    return (vf32)(__builtin_convertvector(inside, vi32) | ((x >= 0x1p31f) & (highest > 0x1p30f ? INT32_MAX : 0)));
+INLINE vf32 to_s32(vf32 x) {
+    vf32 inside = if_nan(x, splat(0), vclamp(x, -0x1p31f, 0x1.fffffep30f));
+    return (vf32)(__builtin_convertvector(inside, vi32) | ((x >= 0x1p31f) & INT32_MAX));
+}
+
+INLINE vf32 to_byte(vf32 x, vf32 lo, vf32 hi) {
+    return if_nan(x, splat(0), (vf32) __builtin_convertvector(at_most(at_least(x, lo), hi), vi32));
 }
 
 /* Adding a number whose last place is 1 rounds, and leaves the integer in the low bits. */
@@ -104,6 +112,7 @@ INLINE char *next_vector(Cursor *cursor) {
     return at;
 }
 
+INLINE vf32 flipped(vf32 x, vf32 bits) { return (vf32)((vi32)x ^ (vi32)bits); }
 INLINE vf32 splat_lane(LaneValue lane) { return (vf32)((vi32){0} + lane.i); }
 
 /* In one load. */
@@ -149,18 +158,34 @@ static Handler *const handlers[ACTION_COUNT];
 
 #define STEP(name, WAY, value) DEFINE(name, false, WAY x[i] = (vf32)(value))
 
-DEFINE(keep, false, WHOLE store((float *)ADDRESS, x[i]))
+DEFINE(save, false, WHOLE store((float *)ADDRESS, x[i]))
 STEP(splat_number, WHOLE, NUMBER(0))
 STEP(raise_to_number, WHOLE, at_least(x[i], NUMBER(0)))
 STEP(lower_to_number, WHOLE, at_most(x[i], NUMBER(0)))
+STEP(square, WHOLE, x[i] * x[i])
 STEP(cast_to_float, WHOLE, __builtin_convertvector((vi32)x[i], vf32))
-STEP(cast_to_integer, WHOLE, to_integer(x[i], NUMBER(0)[0], NUMBER(1)[0]))
+STEP(cast_to_s32, WHOLE, to_s32(x[i]))
+STEP(cast_to_byte, WHOLE, to_byte(x[i], NUMBER(0), NUMBER(1)))
 STEP(cast_to_boolean, WHOLE, -(x[i] != 0))
 STEP(cast_to_level, WHOLE, quantise(x[i], NUMBER(0), NUMBER(1), (vu32)NUMBER(2)))
 STEP(select_slot_slot, WHOLE, if_true(x[i], SLOT(0), SLOT(1)))
 STEP(select_number_slot, WHOLE, if_true(x[i], NUMBER(0), SLOT(1)))
 STEP(select_slot_number, WHOLE, if_true(x[i], SLOT(0), NUMBER(1)))
 STEP(select_number_number, WHOLE, if_true(x[i], NUMBER(0), NUMBER(1)))
+
+#define IF_BEYOND(yes, no) if_less(flipped(NUMBER(0), NUMBER(2)), flipped(SLOT(0), NUMBER(2)), yes, no)
+STEP(keep_or_slot, WHOLE, IF_BEYOND(x[i], SLOT(1)))
+STEP(slot_or_keep, WHOLE, IF_BEYOND(SLOT(1), x[i]))
+STEP(keep_or_number, WHOLE, IF_BEYOND(x[i], NUMBER(1)))
+STEP(number_or_keep, WHOLE, IF_BEYOND(NUMBER(1), x[i]))
+
+#ifdef HAS_BF16_PRODUCTS
+DEFINE(
+    store_bf16_natively, true, WHOLE {
+        char *to = ADDRESS;
+        if (!try_to_store_bf16(to, x[i])) store_lanes(SNUG_BF16, to, LANES, x[i]);
+    })
+#endif
 
 // clang-format off
 /* Each list is expanded twice: into its functions, and into their rows of the table. */
@@ -197,13 +222,21 @@ INLINE vf32 apply(Action kind, Opcode op, vf32 x, vf32 operand) {
     DEFINE(store_ragged_##type, true, RAGGED_WAY store_lanes(type, ADDRESS, count, x[i])) \
     STEP(round_to_##type, WAY, round_to(type, x[i]))
 #define UNARY_STEP(kind, op, WAY) STEP(kind##_##op, WAY, apply(DO_##kind, op, x[i], x[i]))
-#define BINARY_STEPS(kind, op, WAY)                             \
-    STEP(kind##_##op, WAY, apply(DO_##kind, op, x[i], SLOT(0))) \
+/* An operand that repeats is loaded once. */
+#define BINARY_STEPS(kind, op, WAY)                                                                       \
+    DEFINE(                                                                                               \
+        kind##_##op, false, if (slots[0].step) { WAY x[i] = apply(DO_##kind, op, x[i], SLOT(0)); } else { \
+            const vf32 same = SLOT(0);                                                                    \
+            WAY x[i] = apply(DO_##kind, op, x[i], same);                                                  \
+        })                                                                                                \
     STEP(kind##_##op##_by_number, WAY, apply(DO_##kind, op, x[i], NUMBER(0)))
+#define NARROW_STEP(type, kind, op) \
+    STEP(op##_with_##type, WHOLE, apply(DO_##kind, op, x[i], load_lanes(type, ADDRESS, LANES)))
 
 TYPES(TYPE_STEPS)
 UNARY_OPS(UNARY_STEP)
 BINARY_OPS(BINARY_STEPS)
+NARROW_OPS(NARROW_STEP)
 
 #define TYPE_ROWS(type, ...)                                                                         \
     [DO_LOAD + (type)] = load_##type, [DO_LOAD_RAGGED + (type)] = load_ragged_##type,                \
@@ -211,20 +244,34 @@ BINARY_OPS(BINARY_STEPS)
                [DO_ROUND_TO + (type)] = round_to_##type,
 #define UNARY_ROW(kind, op, ...) [DO_##kind + (op)] = kind##_##op,
 #define BINARY_ROWS(kind, op, ...) UNARY_ROW(kind, op, 0)[DO_##kind + (op) + BY_NUMBER] = kind##_##op##_by_number,
+#define NARROW_ROW(type, kind, op) [DO_##op##_WITH_##type] = op##_with_##type,
 
-static Handler *const handlers[ACTION_COUNT] = {[DO_KEEP] = keep,
-                                                [DO_SPLAT] = splat_number,
-                                                [DO_AT_LEAST] = raise_to_number,
-                                                [DO_AT_MOST] = lower_to_number,
-                                                [DO_TO_FLOAT] = cast_to_float,
-                                                [DO_TO_INTEGER] = cast_to_integer,
-                                                [DO_TO_BOOLEAN] = cast_to_boolean,
-                                                [DO_QUANTISE] = cast_to_level,
-                                                [DO_SELECT] = select_slot_slot,
-                                                [DO_SELECT + 1] = select_number_slot,
-                                                [DO_SELECT + 2] = select_slot_number,
-                                                [DO_SELECT + 3] = select_number_number,
-                                                TYPES(TYPE_ROWS) UNARY_OPS(UNARY_ROW) BINARY_OPS(BINARY_ROWS)};
+static Handler *const handlers[ACTION_COUNT] = {
+    [DO_SAVE] = save,
+    [DO_SPLAT] = splat_number,
+    [DO_AT_LEAST] = raise_to_number,
+    [DO_AT_MOST] = lower_to_number,
+    [DO_SQUARE] = square,
+#ifdef HAS_BF16_PRODUCTS
+    [DO_STORE_BF16_NATIVELY] = store_bf16_natively,
+#endif
+    [DO_TO_FLOAT] = cast_to_float,
+    [DO_TO_S32] = cast_to_s32,
+    [DO_TO_BYTE] = cast_to_byte,
+    [DO_TO_BOOLEAN] = cast_to_boolean,
+    [DO_QUANTISE] = cast_to_level,
+    [DO_SELECT] = select_slot_slot,
+    [DO_SELECT + 1] = select_number_slot,
+    [DO_SELECT + 2] = select_slot_number,
+    [DO_SELECT + 3] = select_number_number,
+    [DO_KEEP_IF] = keep_or_slot,
+    [DO_KEEP_UNLESS] = slot_or_keep,
+    [DO_KEEP_IF + 2] = keep_or_number,
+    [DO_KEEP_UNLESS + 2] = number_or_keep,
+    // clang-format off
+    TYPES(TYPE_ROWS) UNARY_OPS(UNARY_ROW) BINARY_OPS(BINARY_ROWS) NARROW_OPS(NARROW_ROW)
+    // clang-format on
+};
 
 void KERNEL(run_steps)(const MapStep *steps, const Frame *frame, int64_t bundles) {
     const vf32 zero = {0};

@@ -8,75 +8,135 @@ static int64_t rows_per_block(const Node *node) {
     return max64(BLOCK_ELEMENTS / max64(last_extent(node), SHORTEST_ROW), 1);
 }
 
+/* The kernel does the start of an epilogue: a scale and a shift for each column, and a rounding to the type of x. */
+typedef struct {
+    Epilogue epilogue;
+    int gamma, beta; /* inputs, or -1 */
+} Norm;
+
+static bool is_softmax(const Node *node) { return node->norm.kind <= NORM_LOG_SOFTMAX; }
+
 typedef struct {
     void *registers;
-    float *rows; /* on their way through the epilogue, or NULL if it runs in place */
+    float *rows; /* on their way to the result, or NULL if they are made there */
     int64_t pitch;
 } Scratch;
 
 /* In place, a load from a ragged row would wait for the store to the row before. */
 static Scratch scratch_for(const Node *node, Workspace *workspace) {
-    const Epilogue *epilogue = state_of(node);
+    const Epilogue *epilogue = &((const Norm *)state_of(node))->epilogue;
     Scratch scratch = {take_registers(epilogue, workspace),
                        .pitch = round_up(last_extent(node), epilogue->kernels->lanes)};
     bool is_ragged = scratch.pitch != last_extent(node) && rows_per_block(node) > 1;
-    if (dtypes[node->dtype].bits < 32 || (epilogue->tail && is_ragged))
+    bool is_narrow = dtypes[node->dtype].bits < 32;
+    if (epilogue->tail ? is_narrow || is_ragged : is_narrow && is_softmax(node))
         scratch.rows = TAKE(workspace, float, rows_per_block(node) * scratch.pitch);
     return scratch;
 }
 
 static Cost cost(const Node *node, const Box *box) {
     enum { PER_ROW = 80, PER_VECTOR = 4, PER_EXPONENTIAL = 6 };
-    const Epilogue *epilogue = state_of(node);
+    const Epilogue *epilogue = &((const Norm *)state_of(node))->epilogue;
     Workspace workspace = {0};
     scratch_for(node, &workspace);
     int64_t vectors = ceil_div(last_extent(node), epilogue->kernels->lanes);
-    int64_t per_row = PER_ROW + vectors * (PER_VECTOR + (node->norm.kind <= NORM_LOG_SOFTMAX ? PER_EXPONENTIAL : 0));
+    int64_t per_row = PER_ROW + vectors * (PER_VECTOR + (is_softmax(node) ? PER_EXPONENTIAL : 0));
     return (Cost){CYCLE * (double)(rows_of(box) * per_row) + tail_seconds(epilogue, box), workspace.bytes};
 }
 
-static void normalise(const Kernels *kernels, const Node *node, const Matrix *to, const Matrix *from, int64_t rows) {
-    NormKind kind = node->norm.kind;
-    if (kind == NORM_LAYER || kind == NORM_RMS) {
-        kernels->standardise(to, from, rows, last_extent(node), kind == NORM_LAYER, node->norm.epsilon);
-        return;
-    }
-    for (int64_t row = 0; row < rows; row++) {
-        float *x = (float *)from->data + row * from->row_stride, *y = (float *)to->data + row * to->row_stride;
-        if (gives_zeros(node->norm.guard, kernels->softmax(x, y, last_extent(node), kind == NORM_LOG_SOFTMAX)))
-            memset(y, 0, last_extent(node) * sizeof *y);
-    }
+static const float *parameter(const Job *job, int input) {
+    return input < 0 ? NULL : floats_at(&job->in[input], job->in[input].offset);
+}
+
+static Matrix rows_in(const Tensor *t, const Runs *runs) {
+    return (Matrix){element_at(t, &runs->at), t->strides[runs->axis], 1, t->dtype};
+}
+
+static void normalise(const Job *job, const Tensor *out, const Tensor *room, const Runs *runs) {
+    const Node *node = job->node;
+    const Norm *norm = state_of(node);
+    float largest[BLOCK_ELEMENTS / SHORTEST_ROW];
+    Normalising n = {rows_in(job->in, runs),
+                     rows_in(out, runs),
+                     runs->rows,
+                     last_extent(node),
+                     .centres = node->norm.kind == NORM_LAYER,
+                     .epsilon = node->norm.epsilon,
+                     .gamma = parameter(job, norm->gamma),
+                     .beta = parameter(job, norm->beta),
+                     .is_logarithm = node->norm.kind == NORM_LOG_SOFTMAX,
+                     .room = rows_in(room, runs),
+                     .largest = largest};
+    (is_softmax(node) ? norm->epilogue.kernels->softmax : norm->epilogue.kernels->standardise)(&n);
+    for (int64_t row = 0; is_softmax(node) && row < n.rows; row++)
+        if (gives_zeros(node->norm.guard, largest[row]))
+            memset((char *)n.y.data + row * n.y.row_stride * (dtypes[out->dtype].bits / 8), 0,
+                   bytes_of(out->dtype, n.count));
 }
 
 static bool run(const Job *job) {
-    const Epilogue *epilogue = state_of(job->node);
+    const Epilogue *epilogue = &((const Norm *)state_of(job->node))->epilogue;
     Scratch scratch = scratch_for(job->node, &(Workspace){job->scratch});
     Blocks blocks = first_block(job->box, rows_per_block(job->node));
     do {
         int64_t strides[MAX_RANK];
-        Tensor out =
+        Tensor room =
             scratch.rows ? lay_out_box(&blocks.block, scratch.rows, SNUG_F32, scratch.pitch, strides) : *job->out;
-        Runs runs = first_run(&blocks.block, (Tensor[]){*job->in, out}, 2);
-        do {
-            normalise(epilogue->kernels, job->node,
-                      &(Matrix){floats_at(&out, offset_at(&out, &runs.at)), out.strides[runs.axis]},
-                      &(Matrix){floats_at(job->in, offset_at(job->in, &runs.at)), job->in->strides[runs.axis]},
-                      runs.rows);
-        } while (next_run(&runs));
-        if (scratch.rows)
-            run_tail_from(epilogue, job, &out, &blocks.block, scratch.registers);
-        else
-            run_tail(epilogue, job, &blocks.block, scratch.registers);
+        room.dtype = SNUG_F32;
+        Tensor out = epilogue->tail ? room : *job->out;
+        Runs runs = first_run(&blocks.block, (Tensor[]){*job->in, out, room}, 3);
+        do normalise(job, &out, &room, &runs);
+        while (next_run(&runs));
+        if (epilogue->tail) run_tail_from(epilogue, job, &room, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
     return true;
 }
 
+/* The only instruction that reads another, and only once; or NULL. */
+static const Instr *sole_reader(const Expr *expr, int at) {
+    const Instr *reader = NULL;
+    int reads = 0;
+    for (const Instr *instr = expr->instrs + at + 1; instr < expr->instrs + expr->count; instr++)
+        for (int i = 0; i < arity(instr->op); i++)
+            if (instr->arg[i] == at) reader = instr, reads++;
+    return reads == 1 ? reader : NULL;
+}
+
+/* If the next thing to be done is an `op` with a value for each column, goes past it and returns that input. */
+static int take_parameter(const Node *node, Opcode op, int *done) {
+    const Instr *instr = sole_reader(&node->expr, *done);
+    if (!instr || instr->op != op || is_softmax(node)) return -1;
+    const Instr *operand = &node->expr.instrs[instr->arg[instr->arg[0] == *done]];
+    if (operand->op != OP_LOAD) return -1;
+    const Node *x = node->in[operand->imm.i];
+    if (volume(&x->shape) != last_extent(node) || last_extent(x) != last_extent(node) || !has_dense_rows(x)) return -1;
+    *done = (int)(instr - node->expr.instrs);
+    return (int)operand->imm.i;
+}
+
+static void shorten_epilogue(const Problem *problem, Norm *norm) {
+    const Node *node = problem->node;
+    const Instr *last = &node->expr.instrs[node->expr.count - 1];
+    int done = 0;
+    while (node->expr.instrs[done].op != OP_RESULT) done++;
+    norm->gamma = take_parameter(node, OP_MUL, &done);
+    norm->beta = take_parameter(node, OP_ADD, &done);
+    bool only_rounds = last->op == OP_CAST && last->arg[0] == done && last->dtype == node->in[0]->dtype;
+    norm->epilogue.cycles = 0;
+    norm->epilogue.tail =
+        only_rounds || done == node->expr.count - 1 ? NULL : compile_map(problem, done, &norm->epilogue.cycles);
+}
+
 static const char *propose(const Problem *problem, Proposal *proposal) {
-    if (problem->node->in[0]->dtype != SNUG_F32) return "is not in f32";
-    Epilogue *epilogue = NEW(problem->pool, Epilogue, 1);
-    set_offer(proposal, row_grain(problem->node, last_extent(problem->node)), cost, run, epilogue);
+    Dtype dtype = problem->node->in[0]->dtype;
+    if (dtype != SNUG_F32 && dtype != SNUG_F16 && dtype != SNUG_BF16) return "is not in f32, f16 or bf16";
+    Norm *norm = NEW(problem->pool, Norm, 1);
+    norm->gamma = norm->beta = -1;
+    set_offer(proposal, row_grain(problem->node, last_extent(problem->node)), cost, run, norm);
     proposal->offer.overwrites = proposal->dense_inputs = 1;
-    return plan_epilogue(problem, false, epilogue);
+    const char *why_not = plan_epilogue(problem, false, &norm->epilogue);
+    if (norm->epilogue.tail) shorten_epilogue(problem, norm);
+    return why_not;
 }
 
 const Solver norm_solver = {"norm", PRIM_NORM, .variants = 1, .propose = propose};

@@ -6,6 +6,7 @@
 #define ISA_NAME "avx2"
 #define LANES 8
 #define REGISTERS 16
+#define FUSES 1
 typedef float vf32 __attribute__((vector_size(32)));
 
 INLINE __m256i first_lanes(int count) {

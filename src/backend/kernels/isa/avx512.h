@@ -6,6 +6,7 @@
 #define ISA_NAME "avx512"
 #define LANES 16
 #define REGISTERS 32
+#define FUSES 1
 typedef float vf32 __attribute__((vector_size(64)));
 
 INLINE vf32 load_first(const float *p, int count) { return _mm512_maskz_loadu_ps((1U << count) - 1, p); }
@@ -28,6 +29,9 @@ INLINE uint32_t nonzero_lanes(vf32 x) { return _mm512_cmp_ps_mask(x, (vf32){0}, 
 INLINE vf32 if_nan(vf32 x, vf32 yes, vf32 no) {
     return (vf32)_mm512_mask_mov_epi32((__m512i)yes, _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q), (__m512i)no);
 }
+INLINE vf32 if_less(vf32 a, vf32 b, vf32 yes, vf32 no) {
+    return _mm512_mask_mov_ps(no, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), yes);
+}
 INLINE vf32 if_true(vf32 bits, vf32 yes, vf32 no) {
     return _mm512_mask_mov_ps(no, _mm512_test_epi32_mask((__m512i)bits, (__m512i)bits), yes);
 }
@@ -35,6 +39,7 @@ INLINE vf32 if_true(vf32 bits, vf32 yes, vf32 no) {
 #define HAS_SCALE_AND_MAX
 INLINE vf32 vscale(vf32 x, vf32 exponent) { return _mm512_scalef_ps(x, exponent); }
 INLINE vf32 vmax(vf32 a, vf32 b) { return _mm512_mask_max_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
+INLINE vf32 vmin(vf32 a, vf32 b) { return _mm512_mask_min_ps(a, _mm512_cmp_ps_mask(a, a, _CMP_ORD_Q), a, b); }
 
 /* x - floor(x), and 0 for an infinity. This vscale() takes the floor of any exponent by itself. */
 #define HAS_FRACTION
@@ -62,6 +67,16 @@ INLINE vf32 add_bf16_products(vf32 sum, vf32 a, vf32 b) {
     return sum;
 }
 
+/* The same processors round to bf16. False if x has a subnormal or a NaN, which they would treat in their own way. */
+INLINE bool try_to_store_bf16(void *p, vf32 x) {
+    enum { QUIET_NAN = 1, SUBNORMAL = 32, SIGNALLING_NAN = 128 };
+    __m256i halves;
+    if (__builtin_expect(_mm512_fpclass_ps_mask(x, QUIET_NAN | SUBNORMAL | SIGNALLING_NAN), 0)) return false;
+    __asm__("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(x));
+    _mm256_storeu_si256(p, halves);
+    return true;
+}
+
 /* The low `size` bytes of the first `count` lanes, which are 1 or 2 each. */
 #define HAS_NARROW_MOVES
 INLINE vf32 load_low(const void *p, int size, int count) {
@@ -81,7 +96,11 @@ INLINE void store_low(void *p, int size, int count, vf32 x) {
 INLINE vf32 from_half(vf32 x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE vf32 to_half(vf32 x) { return (vf32)_mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-#define HAS_HALF_MOVES
+#define HAS_WIDENING_MOVES
+INLINE vf32 load_signed_bytes(const void *p, int count) {
+    return (vf32)_mm512_cvtepi8_epi32(_mm_maskz_loadu_epi8((1U << count) - 1, p));
+}
+
 INLINE vf32 load_halves(const void *p, int count) {
     return _mm512_cvtph_ps(_mm256_maskz_loadu_epi16((1U << count) - 1, p));
 }

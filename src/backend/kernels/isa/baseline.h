@@ -9,6 +9,7 @@
 #define ISA_NAME "baseline"
 #define LANES 4
 #define REGISTERS 16
+#define FUSES 0 /* multiply_add() rounds twice */
 typedef float vf32 __attribute__((vector_size(16)));
 
 #define EACH_LANE(expression)                            \

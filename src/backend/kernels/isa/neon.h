@@ -6,6 +6,7 @@
 #define ISA_NAME "neon"
 #define LANES 4
 #define REGISTERS 32
+#define FUSES 1
 typedef float vf32 __attribute__((vector_size(16)));
 
 INLINE vf32 load_first(const float *p, int count) {
