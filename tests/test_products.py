@@ -32,7 +32,7 @@ def worst_error(got, x, w, axis):
 
 @pytest.mark.parametrize(
     ("shape", "isa"),
-    [((301, 259), "avx512"), ((3, 9, 130), "avx512"), ((22, 1, 256), "avx2"), ((5, 3, 128), "avx512")],
+    [((301, 259), "avx512"), ((3, 33, 130), "avx512"), ((22, 1, 256), "avx2"), ((19, 2, 128), "avx512")],
     ids=str,
 )
 def test_strassen_has_the_same_bits_for_any_threads(multiply, rng, shape, isa):

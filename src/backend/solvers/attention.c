@@ -221,11 +221,15 @@ static bool run(const Job *job) {
 }
 
 static const char *propose(const Problem *problem, Proposal *proposal) {
+    enum { FEW_QUERIES = 512 }; /* of all heads */
     const Node *node = problem->node;
     Attention *s = NEW(problem->pool, Attention, 1);
     s->key_step = ceil_div(key_count(node), ceil_div(key_count(node), KEY_BLOCK));
+    /* Each panel reads all the keys and values, so only a small step is cut into narrower ones. */
+    const Kernels *kernels = problem->cpu->kernels;
+    bool is_small = volume(&node->shape) < FEW_QUERIES * last_extent(node);
     Shape grain = row_grain(node, last_extent(node));
-    grain.dim[node->attention.axis] = problem->cpu->kernels->lanes;
+    grain.dim[node->attention.axis] = kernels->lanes * (is_small ? 1 : kernels->panel_vectors);
     set_offer(proposal, grain, cost, run, s);
     proposal->offer.overwrites = 1 << QUERIES;
 

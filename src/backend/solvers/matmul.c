@@ -73,14 +73,11 @@ static bool run(const Job *job) {
     return true;
 }
 
-/* Rows are paired along their last long axis, unless that would leave too many of them single. */
-static Shape pair_grain(const Node *node, int64_t columns) {
-    enum { SHORTEST_ODD_LINE = 7 };
-    Shape grain = row_grain(node, columns);
-    int axis = node->shape.rank - 2;
-    while (axis > 0 && node->shape.dim[axis] == 1) axis--;
-    if (node->shape.dim[axis] % 2 == 0 || node->shape.dim[axis] >= SHORTEST_ODD_LINE) grain.dim[axis] = 2;
-    return grain;
+/* Rows are paired along their last long axis. */
+static int pair_axis(const Node *node) {
+    Box rows = whole_box(&node->shape);
+    rows.rank--;
+    return innermost_long_axis(&rows);
 }
 
 /* Only an epilogue that adds and does nothing else can come before the last of the terms. */
@@ -127,8 +124,11 @@ static const char *offer_matmul(const Problem *problem, OfferPack *offer_own_pac
     } else if (m->is_packed) {
         offer_pack(&m->panels, m->panels.width, proposal);
     }
-    bool pairs_rows = offer_own_pack == offer_strassen_pack;
-    set_offer(proposal, pairs_rows ? pair_grain(node, m->panels.width) : row_grain(node, kernels->lanes), cost, run, m);
+    set_offer(proposal, row_grain(node, kernels->lanes), cost, run, m);
+    if (offer_own_pack == offer_strassen_pack) {
+        proposal->offer.grain.dim[pair_axis(node)] = 2;
+        proposal->offer.grain.dim[last] = m->panels.width;
+    }
     const char *why_not = plan_epilogue(problem, true, &m->epilogue);
     proposal->offer.overwrites = overwritable_addend(&m->epilogue);
     allow_pieces(problem->pool, &proposal->offer);
@@ -139,7 +139,21 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     return offer_matmul(problem, problem->variant ? offer_sparse_pack : NULL, proposal);
 }
 
+/* Each run of rows is a call, and so is the row that an odd line leaves single. */
+static bool has_short_runs(const Node *node) {
+    enum { SHORT_RUN = 32 };
+    Tensor tensors[MAX_OPERANDS] = {{.strides = node->strides.dim}};
+    int count = 1;
+    for (int i = 0; i < node->n_in; i++)
+        if (i != WEIGHTS && volume(&node->in[i]->shape) > last_extent(node->in[i]))
+            tensors[count++] = (Tensor){.strides = node->in[i]->strides.dim};
+    Box all = whole_box(&node->shape);
+    int64_t line = node->shape.dim[pair_axis(node)];
+    return (line % 2 ? line : first_run(&all, tensors, count).rows) < min64(SHORT_RUN, rows_of(&all));
+}
+
 static const char *propose_strassen(const Problem *problem, Proposal *proposal) {
+    if (has_short_runs(problem->node)) return "has its rows in short runs";
     return offer_matmul(problem, offer_strassen_pack, proposal);
 }
 

@@ -6,7 +6,7 @@
 
 #include "passes/memory/packing.h"
 
-enum { CELLS = 512, NOBODY = -1 };
+enum { MOST_CELLS = 512, NOBODY = -1 };
 
 typedef struct {
     int owner;
@@ -19,14 +19,15 @@ typedef struct {
     int count;
     int64_t arena_bytes, cell_bytes;
     int64_t clock; /* counts the bytes that have died */
-    Cell cells[CELLS];
+    int n_cells;
+    Cell cells[MOST_CELLS];
     bool *is_lifted;
     Span *taken;
-    int (*worth)[CELLS + 1]; /* by stripe: of the cells before each one, to its owner */
+    int (*worth)[MOST_CELLS + 1]; /* by stripe: of the cells before each one, to its owner */
 } Map;
 
 static int64_t cell_at(const Map *m, int64_t offset) {
-    return min64((offset + m->cell_bytes / 2) / m->cell_bytes, CELLS);
+    return min64((offset + m->cell_bytes / 2) / m->cell_bytes, m->n_cells);
 }
 
 static Span stripe_cells(const Map *m, const Tenant *t, int64_t offset, int stripe) {
@@ -51,7 +52,7 @@ static int worth_of(const Map *m, Cell cell, int owner) {
 
 static void weigh_cells(Map *m, const Tenant *t) {
     for (int stripe = 0; stripe < t->owners; stripe++)
-        for (int i = 0; i < CELLS; i++)
+        for (int i = 0; i < m->n_cells; i++)
             m->worth[stripe][i + 1] = m->worth[stripe][i] + worth_of(m, m->cells[i], t->first_owner + stripe);
 }
 
@@ -64,7 +65,7 @@ static void try_spot(const Map *m, const Tenant *t, int64_t offset, double bonus
     int64_t worth = 0, count = 0;
     for (int stripe = 0; stripe < t->owners; stripe++) {
         Span cells = stripe_cells(m, t, offset, stripe);
-        cells.lo = min64(cells.lo, CELLS - 1);
+        cells.lo = min64(cells.lo, m->n_cells - 1);
         cells.hi = max64(cells.hi, cells.lo + 1);
         worth += m->worth[stripe][cells.hi] - m->worth[stripe][cells.lo];
         count += length(cells);
@@ -122,33 +123,44 @@ static void move_newborn(Map *m, const int *born, int count, int64_t *offsets) {
     for (int i = 0; i < count && !fit; i++) m->tenants[born[i]].place.offset = offsets[i];
 }
 
+/* The tenants by their first stage, and then largest first; or by their last. */
+static const int *in_order(Pool *pool, const Tenant *tenants, int count, bool by_birth) {
+    int64_t *keys = NEW(pool, int64_t, count);
+    for (int i = 0; i < count; i++) keys[i] = by_birth ? tenants[i].place.size : 0;
+    const int *by_size = falling_order(pool, keys, count);
+    for (int i = 0; i < count; i++) keys[i] = -(by_birth ? tenants[by_size[i]].place.first : tenants[i].place.last);
+    int *order = falling_order(pool, keys, count);
+    for (int i = 0; i < count; i++) order[i] = by_size[order[i]];
+    return order;
+}
+
+static void walk_stages(Map *m, const int *births, const int *deaths, int64_t *offsets) {
+    for (int stage = 0, born = 0, dead = 0; dead < m->count; stage++) {
+        int first = born;
+        while (born < m->count && m->tenants[births[born]].place.first == stage) born++;
+        move_newborn(m, births + first, born - first, offsets);
+        while (dead < m->count && m->tenants[deaths[dead]].place.last == stage) vacate(m, &m->tenants[deaths[dead++]]);
+    }
+}
+
 void keep_with_owners(Pool *parent, Tenant *tenants, int count, int64_t arena_bytes, const Machine *machine) {
     enum { MOST_TENANTS = 2048, ROUNDS = 2 }; /* the second knows what the run before left */
+    enum { BUDGET = 1 << 16 };                /* of tenants times cells */
     if (count > MOST_TENANTS || !arena_bytes) return;
     Pool *pool = pool_child(parent);
+    int n_cells = (int)min64(BUDGET / count, MOST_CELLS);
     Map m = {machine,
              tenants,
              count,
              arena_bytes,
-             round_up(ceil_div(arena_bytes, CELLS), SNUG_ALIGNMENT),
+             round_up(ceil_div(arena_bytes, n_cells), SNUG_ALIGNMENT),
+             .n_cells = n_cells,
              .is_lifted = NEW(pool, bool, count),
              .taken = NEW(pool, Span, count + 1),
-             .worth = (void *)NEW(pool, int, (CELLS + 1) * machine->threads)};
-    for (int i = 0; i < CELLS; i++) m.cells[i].owner = NOBODY;
-    int64_t *sizes = NEW(pool, int64_t, count), *offsets = NEW(pool, int64_t, count);
-    int stages = 0, *born = NEW(pool, int, count);
-    for (int i = 0; i < count; i++) {
-        sizes[i] = tenants[i].place.size;
-        stages = (int)max64(stages, tenants[i].place.last + 1);
-    }
-    const int *by_size = falling_order(pool, sizes, count);
-    for (int turn = 0; turn < ROUNDS * stages; turn++) {
-        int stage = turn % stages, n_born = 0;
-        for (int i = 0; i < count; i++)
-            if (tenants[by_size[i]].place.first == stage) born[n_born++] = by_size[i];
-        move_newborn(&m, born, n_born, offsets);
-        for (int i = 0; i < count; i++)
-            if (tenants[i].place.last == stage) vacate(&m, &tenants[i]);
-    }
+             .worth = (void *)NEW(pool, int, (MOST_CELLS + 1) * machine->threads)};
+    for (int i = 0; i < n_cells; i++) m.cells[i].owner = NOBODY;
+    const int *births = in_order(pool, tenants, count, true), *deaths = in_order(pool, tenants, count, false);
+    int64_t *offsets = NEW(pool, int64_t, count);
+    for (int round = 0; round < ROUNDS; round++) walk_stages(&m, births, deaths, offsets);
     pool_free(pool);
 }

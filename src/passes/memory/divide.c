@@ -158,7 +158,7 @@ static Value sum_in_pieces(Region *r, const Node *product, int64_t depth) {
 /* With many rows, bands of them do as well for an MLP. Attention needs all the rows of its keys. */
 static bool is_worth_dividing(const Region *r, const Node *product, int64_t largest) {
     enum { FEWEST_BYTES = 128 << 10, MOST_ROWS = 512 };
-    return r->product_bytes >= max64(2 * node_bytes(product), max64(FEWEST_BYTES, largest / 4)) &&
+    return r->product_bytes >= max64(2 * node_bytes(product), max64(FEWEST_BYTES, largest / 3)) &&
            (r->has_attention || volume(&product->shape) <= MOST_ROWS * last_extent(product));
 }
 
