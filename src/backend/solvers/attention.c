@@ -6,7 +6,7 @@
 
 #include "backend/solvers/panels.h"
 
-enum { KEY_BLOCK = 192, STAGED_COLUMNS = 16 };
+enum { KEY_BLOCK = 192 };
 
 /* Beyond so many blocks, rounding errors would add up. The sums and totals so far are then set aside, in further rows
  * of the sums, where they shrink with them. */
@@ -22,7 +22,6 @@ typedef struct {
 typedef struct {
     float *queries;
     OnlineSoftmax softmax;
-    float *staged; /* some columns of a block of values */
     void *registers, *score_registers;
 } Scratch;
 
@@ -34,7 +33,7 @@ static int64_t queries_per_panel(const Node *node, int64_t queries) {
     return ceil_div(vectors, ceil_div(vectors, kernels->panel_vectors)) * kernels->lanes;
 }
 
-/* Parts that are never needed together share their bytes, to stay in the first-level cache. */
+/* With one block of keys, the sums take the place of the queries. */
 static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspace) {
     const Attention *s = state_of(node);
     int64_t width = queries_per_panel(node, length(box->axis[node->attention.axis]));
@@ -46,16 +45,13 @@ static Scratch scratch_for(const Node *node, const Box *box, Workspace *workspac
     scratch.softmax.scores = TAKE(workspace, float, s->key_step *width);
     scratch.softmax.most = TAKE(workspace, float, width);
     scratch.softmax.total = TAKE(workspace, float, width);
-    Workspace for_scores = *workspace, for_result = *workspace;
-    scratch.staged = TAKE(workspace, float, s->key_step *STAGED_COLUMNS);
-    scratch.score_registers = take_registers(&s->scores, &for_scores);
-    scratch.registers = take_registers(&s->epilogue, &for_result);
-    workspace->bytes = max64(workspace->bytes, max64(for_scores.bytes, for_result.bytes));
+    scratch.registers = take_registers(&s->epilogue, workspace);
+    scratch.score_registers = take_registers(&s->scores, workspace);
     return scratch;
 }
 
 static Cost cost(const Node *node, const Box *box) {
-    enum { PER_WEIGHT = 6, PER_TRANSPOSED = 8, PER_FETCHED = 4 }; /* cycles for a vector */
+    enum { PER_WEIGHT = 6, PER_TRANSPOSED = 8, PER_FETCHED = 2 }; /* cycles for a vector */
     const Attention *s = state_of(node);
     const Kernels *kernels = s->epilogue.kernels;
     Workspace workspace = {0};
@@ -100,33 +96,15 @@ static void find_scores(const Job *job, const Scratch *scratch, Shape at, int64_
                            scratch->score_registers);
 }
 
-/* The GEMM walks down the values, whose rows would compete for a few sets of the cache if they lay far apart. */
 static void add_values(const Job *job, const Scratch *scratch, Shape at, Span keys) {
     const OnlineSoftmax *softmax = &scratch->softmax;
-    const Kernels *kernels = ((const Attention *)state_of(job->node))->scores.kernels;
-    int64_t width = softmax->width, columns = last_extent(job->node);
+    const Attention *s = state_of(job->node);
+    int64_t width = softmax->width;
     Matrix v = from_key(job, VALUES, at, keys.lo);
-    bool is_staged = v.row_stride != 1 || v.column_stride != columns;
-    Gemm gemm = {.n = width,
-                 .taps = 1,
-                 .depth = length(keys),
-                 .a = is_staged ? scratch->staged : v.data,
-                 .a_row = 1,
-                 .a_step = is_staged ? STAGED_COLUMNS : columns,
-                 .b = softmax->scores,
-                 .b_step = width,
-                 .c_row = width,
-                 .finish = {.addend_stride = width, .lo = -INFINITY, .hi = INFINITY}};
-    for (int64_t column = 0; column < columns; column += gemm.m) {
-        gemm.m = is_staged ? min64(STAGED_COLUMNS, columns - column) : columns;
-        gemm.c = softmax->sums + column * width;
-        gemm.finish.addend = keys.lo ? gemm.c : NULL;
-        if (is_staged)
-            kernels->copy(&(Matrix){scratch->staged, STAGED_COLUMNS, 1},
-                          &(Matrix){(float *)v.data + column * v.row_stride, v.column_stride, v.row_stride},
-                          length(keys), gemm.m);
-        kernels->gemm(&gemm);
-    }
+    s->scores.kernels->gemm(&(Gemm){last_extent(job->node), width, 1, length(keys), v.data, .a_row = v.row_stride,
+                                    .a_step = v.column_stride, .b = softmax->scores, .b_step = width,
+                                    .c = softmax->sums, .c_row = width,
+                                    .finish = {NULL, keys.lo ? softmax->sums : NULL, width, -INFINITY, INFINITY}});
 }
 
 static void load_queries(const Job *job, const Scratch *scratch, const Shape *at, int64_t queries) {

@@ -136,6 +136,12 @@ static void pack_part(const Job *job, const Panels *p, Shape at, PanelCall *call
     call->gemm.b = spare;
 }
 
+/* The weights that are read next: the same piece of the next panel, or the next piece of the first. */
+static const float *after_piece(const Panels *p, const PanelCall *call, Span depth, const Box *block) {
+    if (call->column + call->gemm.n < columns_of(block).hi) return call->panel + p->size + depth.lo * p->width;
+    return call->panel - (call->column - columns_of(block).lo) / p->width * p->size + depth.hi * p->width;
+}
+
 void multiply_block(const Job *job, const Box *block, const Panels *p, const Epilogue *epilogue,
                     const LeftOperand *left, float *spare) {
     Tensor stepped[] = {*job->out, epilogue->addend < 0 ? *job->out : job->in[epilogue->addend],
@@ -172,9 +178,8 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
                     int64_t floats = call.gemm.taps * call.gemm.depth * p->width;
                     call.gemm.b =
                         floats_at(&job->in[1], panel + ((left->first_tap + call.tap) * p->depth + k) * p->width);
-                    call.gemm.upcoming = call.is_last && length(depth) < p->depth
-                                             ? call.panel + p->size + depth.lo * p->width
-                                             : call.gemm.b + floats;
+                    call.gemm.upcoming = call.is_last && length(depth) < p->depth ? after_piece(p, &call, depth, block)
+                                                                                  : call.gemm.b + floats;
                     call.gemm.upcoming_bytes = is_thin ? 0 : floats * (int64_t)sizeof(float) / n_runs;
                 }
                 multiply_runs(job, &runs, p, epilogue, left, &call);
