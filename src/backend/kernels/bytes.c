@@ -1,6 +1,7 @@
 /* Products of unsigned and signed bytes, four to a lane. Nothing saturates, so every instruction set gives the same
  * sums. Where a processor can multiply two bf16 to a lane, the same tiles do that. */
 #include "backend/kernels/rescale.h"
+#include "base/shape.h"
 
 typedef int16_t vi16 __attribute__((vector_size(sizeof(vf32))));
 typedef uint16_t vh16 __attribute__((vector_size(sizeof(vf32))));
@@ -78,6 +79,31 @@ INLINE void fill_tile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahe
     rescale_tile(t, g, row, manner.by != BY_BF16);
 }
 
+INLINE void requantise_tiles(Tile t, const Requantising *r, const ByteGemm *g, Span rows, Prefetcher *ahead,
+                             Manner manner) {
+    for (int64_t row = rows.lo; row < rows.hi; row += t.rows, ahead->at += g->taps * g->quads * ahead->step) {
+        start_tile(t, g, row);
+        add_products(t, g, row, t.rows, manner, *ahead);
+        if (!manner.lanewise && r->second.addend)
+            requantise_tile(t, r, g, row, true);
+        else
+            requantise_tile(t, r, g, row, false);
+    }
+}
+
+/* If the rescaling is a usual one, fills `tall` tiles and then as many shorter ones as fit. Returns their rows. */
+INLINE int requantise_rows(const ByteGemm *g, int tall, Prefetcher ahead, int vectors, Manner manner) {
+    vf32 sums[MOST_BYTE_ROWS][PANEL_VECTORS];
+    int rows = tile_height(vectors, manner), last = (int)g->n - (vectors - 1) * LANES;
+    int middle = tall > 0 ? tall * rows : 0, end = (int)g->m - ((int)g->m - middle) % (rows - 1);
+    Tile high = {sums, rows, vectors, rows, last}, low = {sums, rows - 1, vectors, rows - 1, last};
+    Requantising r;
+    if (!find_requantising(high, g, &r) || (manner.lanewise && r.second.addend)) return 0;
+    requantise_tiles(high, &r, g, (Span){0, middle}, &ahead, manner);
+    requantise_tiles(low, &r, g, (Span){middle, end}, &ahead, manner);
+    return end;
+}
+
 /* Each is a function, or the compiler would keep too much of one tile in registers for the next. */
 typedef void FillTile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahead);
 
@@ -113,6 +139,18 @@ bool KERNEL(multiplies_bf16)(void) { return false; }
 EACH_TILE(DEFINE_TILE)
 static FillTile *const tiles_of[BY_BF16 + 1][2][PANEL_VECTORS + 1] = {EACH_TILE(LIST_TILE)};
 
+typedef int RequantiseRows(const ByteGemm *g, int tall, Prefetcher ahead);
+
+#define DEFINE_ROWS(by, lanewise, vectors)                                                         \
+    static int rows_##by##_##lanewise##_##vectors(const ByteGemm *g, int tall, Prefetcher ahead) { \
+        return requantise_rows(g, tall, ahead, vectors, (Manner){by, lanewise});                   \
+    }
+#define LIST_ROWS(by, lanewise, vectors) [by][lanewise][vectors] = rows_##by##_##lanewise##_##vectors,
+
+EACH_BYTE_TILE(DEFINE_ROWS)
+static RequantiseRows *const rows_of[BY_BF16 + 1][2][PANEL_VECTORS + 1] = {[BY_WIDENING][0][0] = NULL,
+                                                                           EACH_BYTE_TILE(LIST_ROWS)};
+
 /* Tiles of two heights cover most numbers of rows exactly. */
 INLINE void multiply(const ByteGemm *g, Manner manner) {
     int vectors = (int)(g->n + LANES - 1) / LANES, rows = tile_height(vectors, manner), m = (int)g->m;
@@ -121,7 +159,10 @@ INLINE void multiply(const ByteGemm *g, Manner manner) {
     Prefetcher ahead = {(uintptr_t)g->b};
     if (g->upcoming_bytes)
         ahead = (Prefetcher){(uintptr_t)g->upcoming, min64(g->upcoming_bytes / (tiles * steps) + 1, CACHE_LINE)};
-    for (int row = 0, tall = m - tiles * (rows - 1), filled; row < m; row += filled, tall--) {
+    int tall = m - tiles * (rows - 1);
+    int row = manner.by == BY_BYTES ? rows_of[BY_BYTES][manner.lanewise][vectors](g, tall, ahead) : 0;
+    if (row) tall = 0;
+    for (int filled; row < m; row += filled, tall--) {
         filled = tall > 0 ? rows : (int)min64(rows - 1, m - row);
         tiles_of[manner.by][manner.lanewise][vectors](g, row, filled, ahead);
         ahead.at += steps * ahead.step;
@@ -131,6 +172,25 @@ INLINE void multiply(const ByteGemm *g, Manner manner) {
 void KERNEL(byte_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){FOR_BYTES, false}); }
 void KERNEL(byte_lanes)(const ByteGemm *gemm) { multiply(gemm, (Manner){FOR_BYTES, true}); }
 void KERNEL(bf16_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){BY_BF16, false}); }
+
+#ifdef HAS_BYTE_ROWS
+INLINE void interleave_wide(const BytePlanes *from, const char *const *starts, int planes, uint32_t *to,
+                            int64_t to_stride, int64_t rows, int vectors) {
+    vu32 kept[4], flipped[4];
+    UNROLL for (int p = 0; p < 4; p++) {
+        kept[p] = (vu32){0} - (from->planes[p] != NULL);
+        flipped[p] = (vu32){0} + 0x01010101U * (from->planes[p] ? from->flip : from->fill);
+    }
+    for (int64_t offset = 0, stride = from->row_stride; rows > 0; rows--, offset += stride, to += to_stride) {
+        vf32 bytes[4], lanes[4];
+        UNROLL for (int p = 0; p < 4; p++) bytes[p] =
+            (vf32)(p < planes ? ((vu32)load_byte_row(starts[p] + offset, vectors * LANES) & kept[p]) ^ flipped[p]
+                              : flipped[p]);
+        interleave_byte_rows(bytes, lanes);
+        UNROLL for (int j = 0; j < vectors; j++) store((float *)to + j * LANES, lanes[j]);
+    }
+}
+#endif
 
 /* A missing plane reads another, and is masked out. */
 INLINE void interleave(const BytePlanes *from, int planes, uint32_t *to, int64_t to_stride, int64_t rows,
@@ -142,7 +202,16 @@ INLINE void interleave(const BytePlanes *from, int planes, uint32_t *to, int64_t
         flipped |= (uint32_t)(from->planes[p] ? from->flip : from->fill) << 8 * p;
     }
     UNROLL for (int p = 0; p < planes; p++) starts[p] = from->planes[p] ? from->planes[p] : any;
-    for (int64_t offset = 0, stride = from->row_stride; rows > 0; rows--, offset += stride, to += to_stride) {
+#ifdef HAS_BYTE_ROWS
+    UNROLL for (int vectors = 4; vectors > 1; vectors--) {
+        for (int step = vectors * LANES; columns >= step; columns -= step, to += step) {
+            interleave_wide(from, starts, planes, to, to_stride, rows, vectors);
+            UNROLL for (int p = 0; p < planes; p++) starts[p] += step;
+        }
+    }
+#endif
+    for (int64_t offset = 0, stride = from->row_stride; columns && rows > 0;
+         rows--, offset += stride, to += to_stride) {
         EACH_VECTOR(at, count, columns, {
             vu32 quads = {0};
             UNROLL for (int p = 0; p < planes; p++) quads |= load_narrow(starts[p] + offset + at, 1, 1, count) << 8 * p;

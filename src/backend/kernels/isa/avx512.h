@@ -91,6 +91,34 @@ INLINE void store_low(void *p, int size, int count, vf32 x) {
               : _mm256_mask_storeu_epi16(p, mask, _mm512_cvtepi32_epi16((__m512i)x));
 }
 
+/* Between a row of up to 64 bytes and up to four vectors with a lane for each. Shuffles of bytes stay within quarters
+ * of a vector, so the row's quads are transposed. */
+#define HAS_BYTE_ROWS
+INLINE __m512i transpose_quads(__m512i x) {
+    return _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), x);
+}
+
+INLINE void store_byte_row(void *p, const vf32 *lanes, int vectors, int count, int raise) {
+    __m512i picks = _mm512_set1_epi32(0x0c080400), row = _mm512_shuffle_epi8((__m512i)lanes[0], picks);
+    UNROLL for (int j = 1; j < vectors; j++) row =
+        _mm512_mask_shuffle_epi8(row, 0x000f000f000f000fULL << 4 * j, (__m512i)lanes[j], picks);
+    _mm512_mask_storeu_epi8(p, ~0ULL >> (64 - count),
+                            _mm512_add_epi8(transpose_quads(row), _mm512_set1_epi8((char)raise)));
+}
+
+INLINE vf32 load_byte_row(const void *p, int count) {
+    return (vf32)transpose_quads(_mm512_maskz_loadu_epi8(~0ULL >> (64 - count), p));
+}
+
+/* Four such rows give the bytes of each lane. */
+INLINE void interleave_byte_rows(const vf32 *rows, vf32 *lanes) {
+    __m512i a = (__m512i)rows[0], b = (__m512i)rows[1], c = (__m512i)rows[2], d = (__m512i)rows[3];
+    lanes[0] = (vf32)_mm512_unpacklo_epi16(_mm512_unpacklo_epi8(a, b), _mm512_unpacklo_epi8(c, d));
+    lanes[1] = (vf32)_mm512_unpackhi_epi16(_mm512_unpacklo_epi8(a, b), _mm512_unpacklo_epi8(c, d));
+    lanes[2] = (vf32)_mm512_unpacklo_epi16(_mm512_unpackhi_epi8(a, b), _mm512_unpackhi_epi8(c, d));
+    lanes[3] = (vf32)_mm512_unpackhi_epi16(_mm512_unpackhi_epi8(a, b), _mm512_unpackhi_epi8(c, d));
+}
+
 /* f16 in the low half of each lane. */
 #define HAS_HALVES
 INLINE vf32 from_half(vf32 x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x)); }
