@@ -152,6 +152,35 @@ Wire *attended(Maker *m, Wire *x) {
     return OP(m->s, "MatMul", OP(m->s, "Softmax", scores), values);
 }
 
+static Wire *projected(Maker *m, Wire *x, int64_t columns) {
+    return OP(m->s, "MatMul", x, fresh(m, SNUG_F32, SHAPE(last(x), columns), sqrt(3.0 / last(x))));
+}
+
+static Wire *attended_by_heads(Maker *m, Wire *x, int64_t head) {
+    Wire *split = OP(m->s, "Reshape", x, sketch_ints(m->s, SHAPE(x->shape.dim[0], x->shape.dim[1], -1, head)));
+    Wire *heads = OP_WITH(m->s, "Transpose", INTS_ATTR("perm", SHAPE(0, 2, 1, 3)), split);
+    json_t *attrs = json_pack("{si sf}", "is_causal", one_in(m->dice, 2), "scale", 1.0 / (double)head);
+    heads = OP_WITH(m->s, "Attention", attrs, heads, one_in(m->dice, 2) ? heads : activated(m, heads), heads);
+    Wire *joined_heads = OP_WITH(m->s, "Transpose", INTS_ATTR("perm", SHAPE(0, 2, 1, 3)), heads);
+    return OP(m->s, "Reshape", joined_heads, sketch_ints(m->s, x->shape));
+}
+
+/* Through a hidden layer that is large enough to be taken in pieces. */
+Wire *widened(Maker *m, Wire *x) {
+    enum { FEWEST_ELEMENTS = 33000 };
+    int64_t rows = is_real(x, 2) && x->dtype == SNUG_F32 ? volume(&x->shape) / last(x) : 0;
+    if (rows < 24 || rows > 60 || last(x) > 70) return NULL;
+    int64_t head = PICK_OF(int, m, 1, 1, 16, 48, 64);
+    Wire *hidden = projected(m, x, round_up(FEWEST_ELEMENTS / rows + roll(m->dice, 0, 200), head));
+    if (head > 1 && x->shape.rank == 3 && one_in(m->dice, 2)) hidden = attended_by_heads(m, hidden, head);
+    if (one_in(m->dice, 3)) hidden = OP(m->s, "Mul", hidden, OP(m->s, "Sigmoid", projected(m, x, last(hidden))));
+    for (int moves = roll(m->dice, 0, 3); moves--;) {
+        Wire *y = PICK_OF(Move *, m, activated, activated, combined, normalised, sliced, joined)(m, hidden);
+        if (y && is_real(y, 2) && y->dtype == SNUG_F32) hidden = y;
+    }
+    return projected(m, hidden, one_in(m->dice, 2) ? last(x) : width(m));
+}
+
 /* ---- Folds ---- */
 
 Wire *normalised(Maker *m, Wire *x) {

@@ -42,4 +42,4 @@ Move activated, combined, selected, converted, requantized;
 Move transposed, reshaped, sliced, expanded, joined, padded, gathered, scattered;
 
 /* layer_moves.c */
-Move convolved, pooled, resized, unpooled, differentiated, multiplied, attended, normalised, reduced;
+Move convolved, pooled, resized, unpooled, differentiated, multiplied, attended, widened, normalised, reduced;
