@@ -111,6 +111,41 @@ def narrow_product(onnx_file, rng, kind, axis, block, transposed):
     return path, weights.T if transposed else weights
 
 
+def narrow_convolution(onnx_file, rng, kind, taps, normalised):
+    """A model of a ReLU and a convolution by narrow weights, and the same with those widened beforehand."""
+    shape, dtype = (72, 152, taps, taps), getattr(ml_dtypes, kind, None) or getattr(np, kind)
+    if "float" in kind:
+        w = rng.normal(0, 1, shape).astype(dtype)
+        w[5, 7, 0, 0] = np.inf  # which the zeros of the ReLU must not skip
+        wide, widening, narrow = w.astype(np.float32), "b = Cast<to = 1>(w)", {"w": w}
+    else:
+        limits = ml_dtypes.iinfo(dtype)
+        w, zero = (rng.integers(limits.min, limits.max, size, endpoint=True) for size in (shape, (72, 1, 1, 1)))
+        scale = rng.uniform(0.5, 1, zero.shape).astype(np.float32)
+        wide, widening = (w - zero).astype(np.float32) * scale, "b = DequantizeLinear<axis = 0>(w, scale, zero)"
+        narrow = {"w": w.astype(dtype), "scale": scale.squeeze(), "zero": zero.squeeze().astype(dtype)}
+    last = "BatchNormalization(c, gain, gain, gain, gain)" if normalised else "Identity(c)"
+    model = "g (float[2, 152, 9, 8] x) => (float[] y) {{ {} r = Relu(x) c = Conv<pads = [1, 0, 0, 1]>(r, b) y = {} }}"
+    gain = rng.uniform(0.5, 2, 72).astype(np.float32)
+    return (
+        onnx_file(model.format(widening, last), "narrow.onnx", gain=gain, **narrow),
+        onnx_file(model.format("", last), "wide.onnx", gain=gain, b=wide),
+    )
+
+
+@pytest.mark.parametrize("kind", ["float16", "bfloat16", "int8", "uint8", "int4"])
+@pytest.mark.parametrize(("taps", "normalised", "isa"), list(zip([3, 1, 2], [True, False, True], ISAS, strict=True)))
+def test_filters_stay_narrow(onnx_file, run, snug, rng, kind, taps, normalised, isa):
+    narrow, wide = narrow_convolution(onnx_file, rng, kind, taps, normalised)
+    inputs = {"x": rng.normal(0, 1, (2, 152, 9, 8)).astype(np.float32)}
+    wanted = run(wide, inputs, "--solver", "reference")["y"]
+    for solver in ("implicit_gemm:0", "implicit_gemm:1", "reference"):
+        got = run(narrow, inputs, "--isa", isa, "--solver", solver, "--threads", 3)["y"]
+        assert relative_error(got, wanted) < 1e-6
+    lines = snug("dump", narrow).stdout.splitlines()
+    assert int(next(line for line in lines if line.startswith("persistent")).split()[-2]) < 2.9 * 72 * 152 * taps**2
+
+
 @pytest.mark.parametrize(
     ("kind", "axis", "block"),
     [("float16", 0, 0), ("bfloat16", 0, 0), ("int8", 0, 0), ("uint8", 1, 0), ("int4", 0, 32), ("uint4", 1, 16)],

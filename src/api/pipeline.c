@@ -25,6 +25,7 @@ static const struct {
     {"requantize", requantize},
     {"simplify", simplify},
     {"sums", split_long_sums},
+    {"filters", keep_filters_narrow, .only = FOR_CPU},
     {"narrow", read_narrow_floats, .only = FOR_GPU},
     {"fuse", fuse},
     {"attention", fuse_attention, .only = FOR_CPU},

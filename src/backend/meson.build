@@ -27,6 +27,7 @@ sources += files(
   'solvers/map.c',
   'solvers/matmul.c',
   'solvers/narrow_matmul.c',
+  'solvers/narrow_panels.c',
   'solvers/norm.c',
   'solvers/panels.c',
   'solvers/plain_matmul.c',

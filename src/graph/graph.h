@@ -46,7 +46,7 @@ static inline bool gives_zeros(Guard guard, double largest_input) {
 
 /* The inputs of a matmul after the first. One in f32 may have a single matrix of narrow weights. If those are integers,
  * it multiplies by (weights - zeros) * scales, where the last two are dense and have an element for each equal block.
- */
+ * A forward convolution may have the same, with those two for each channel and for weights of any type. */
 enum { WEIGHTS = 1, SCALES, ZEROS };
 
 /* The inputs of attention, which is softmax(scores(scale * q k^T)) v in f32. Along `axis`, k and v have their keys and
@@ -200,7 +200,8 @@ static inline bool is_view(const Node *node) { return node->prim >= PRIM_TRANSPO
 static inline bool is_step(const Node *node) { return node->prim >= PRIM_MAP; }
 static inline int64_t last_extent(const Node *x) { return x->shape.rank ? x->shape.dim[x->shape.rank - 1] : 1; }
 static inline bool has_narrow_weights(const Node *x) {
-    return x->prim == PRIM_MATMUL && x->in[0]->dtype == SNUG_F32 && x->in[WEIGHTS]->dtype != SNUG_F32;
+    bool is_product = x->prim == PRIM_MATMUL || (x->prim == PRIM_CONV && x->conv.direction == CONV_FORWARD);
+    return is_product && x->in[0]->dtype == SNUG_F32 && x->in[WEIGHTS]->dtype != SNUG_F32;
 }
 /* Whether a matmul or a convolution takes both operands as they are, four bytes to a lane. */
 static inline bool multiplies_quads(const Node *x) {

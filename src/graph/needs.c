@@ -29,6 +29,7 @@ static Span conv_span(const Node *node, int input, int axis, const Box *box) {
     const Node *x = node->in[input];
     bool is_channels = axis == x->shape.rank - 1;
     Direction direction = node->conv.direction;
+    if (input > WEIGHTS) return whole_axis(x, axis);
     if (is_channels && (input == 0 || direction == CONV_BACKWARD_DATA)) return group_channels(node, x, axis, box);
     if (is_channels) return box->axis[axis];
     if (input == 1 || direction == CONV_BACKWARD_WEIGHTS) return whole_axis(x, axis);

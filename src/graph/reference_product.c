@@ -29,7 +29,7 @@ static double block_parameter(const Step *step, int input, int64_t row, int64_t 
 
 static void dequantize_row(const Step *step, const Tile *tile, int64_t row, Number *weights) {
     for (int64_t j = 0, column = tile->corner.dim[tile->corner.rank - 1]; j < tile->columns; j++, column++)
-        weights[j].f = ((double)weights[j].i - block_parameter(step, ZEROS, row, column)) *
+        weights[j].f = (as_double(step->in[WEIGHTS].dtype, weights[j]) - block_parameter(step, ZEROS, row, column)) *
                        block_parameter(step, SCALES, row, column);
 }
 

@@ -11,13 +11,6 @@ typedef struct {
     Value levels, zero, scale;
 } Dequantized;
 
-/* Keeps extent 1 of each axis along which x is only repeated. */
-static Value without_repeats(Graph *g, Value x) {
-    for (int axis = 0; axis < x->shape.rank; axis++)
-        if (!x->strides.dim[axis] && x->shape.dim[axis]) x = slice(g, x, axis, 0, 1, 1);
-    return x;
-}
-
 /* Steps over a cast to 16-bit floats and back. */
 static Value unrounded(Value x, bool may_skip) {
     bool widens = may_skip && is_op(x, OP_CAST) && is_float(x->in[0]->dtype) && dtypes[x->in[0]->dtype].bits == 16;

@@ -17,6 +17,13 @@ static inline bool same_extents(const Node *a, const Node *b) { return same_shap
 /* Whether x varies along its last axis at most. */
 static inline bool is_per_channel(const Node *x) { return volume(&x->shape) == last_extent(x); }
 
+/* Keeps extent 1 of each axis along which x is only repeated. */
+static inline Value without_repeats(Graph *g, Value x) {
+    for (int axis = 0; axis < x->shape.rank; axis++)
+        if (!x->strides.dim[axis] && x->shape.dim[axis]) x = slice(g, x, axis, 0, 1, 1);
+    return x;
+}
+
 /* Takes the second operand off x, if that is an `op`. */
 static inline Value peel(Value *x, Opcode op) {
     Value map = *x;

@@ -27,6 +27,9 @@ void simplify(Graph *g);
 /* Halves the sums that are so long that their rounding errors would add up. */
 void split_long_sums(Graph *g);
 
+/* Does for convolutions what keep_weights_narrow() does for matmuls. */
+void keep_filters_narrow(Graph *g);
+
 /* Lets folds and products read narrow floats as they are, which a GPU widens in its registers. */
 void read_narrow_floats(Graph *g);
 

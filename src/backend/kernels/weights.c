@@ -19,6 +19,7 @@ INLINE vf32 load_weights(Dtype dtype, const char *p, int count) {
 INLINE vf32 parameter_at(const float *p, int64_t stride, int count) { return stride ? load_some(p, count) : splat(*p); }
 
 INLINE void widen_strip(const NarrowPart *part, Dtype dtype, int bits, int64_t column, int count, int64_t stride) {
+    bool is_scaled = bits < 16 || stride;
     const char *from = (const char *)part->weights + column * bits / 8;
     int64_t from_step = part->row_stride * bits / 8, width = part->width, ahead = part->ahead;
     float *to = part->panel + column;
@@ -26,18 +27,18 @@ INLINE void widen_strip(const NarrowPart *part, Dtype dtype, int bits, int64_t c
     int64_t offset = part->row / part->block_rows * part->parameter_stride + block;
     for (int64_t left = part->rows, run = part->block_rows - part->row % part->block_rows; left > 0;
          run = part->block_rows, offset += part->parameter_stride) {
-        vf32 scale = bits < 16 ? parameter_at(part->scales + offset, stride, count) : splat(1);
-        vf32 zero = bits < 16 ? parameter_at(part->zeros + offset, stride, count) : splat(0);
+        vf32 scale = is_scaled ? parameter_at(part->scales + offset, stride, count) : splat(1);
+        vf32 zero = is_scaled ? parameter_at(part->zeros + offset, stride, count) : splat(0);
         for (run = min64(run, left), left -= run; run > 0; run--, from += from_step, to += width) {
             vf32 x = load_weights(dtype, from, count);
             __builtin_prefetch(from + ahead, 0, 2);
-            store(to, bits < 16 ? (x - zero) * scale : x);
+            store(to, is_scaled ? (x - zero) * scale : x);
         }
     }
 }
 
 INLINE void widen_part(const NarrowPart *part, Dtype dtype, int bits) {
-    if (bits < 16 && part->block_columns == 1)
+    if (bits < 32 && part->scales && part->block_columns == 1)
         EACH_VECTOR(column, count, part->columns, widen_strip(part, dtype, bits, column, count, 1));
     else
         EACH_VECTOR(column, count, part->columns, widen_strip(part, dtype, bits, column, count, 0));

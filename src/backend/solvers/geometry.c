@@ -83,6 +83,10 @@ double covered_share(const Node *conv) {
 }
 
 const char *find_geometry(const Problem *problem, Geometry *g) {
+    return has_narrow_weights(problem->node) ? "has narrow weights" : find_float_geometry(problem, g);
+}
+
+const char *find_float_geometry(const Problem *problem, Geometry *g) {
     if (core_dtype(problem->node) != SNUG_F32 || multiplies_quads(problem->node)) return "is not in f32";
     if (problem->node->conv.direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
     if (covered_share(problem->node) < 1e-4) return "is nearly all padding";

@@ -40,6 +40,7 @@ double covered_share(const Node *conv);
 
 /* Returns why the node has no such geometry in f32, or NULL. */
 const char *find_geometry(const Problem *problem, Geometry *geometry);
+const char *find_float_geometry(const Problem *problem, Geometry *geometry); /* whose weights may be narrow */
 
 bool has_unreached_pixels(const Geometry *geometry);
 

@@ -284,7 +284,7 @@ static const char *propose_matrices(const Problem *problem, Proposal *proposal, 
 
 static const char *propose_im2col(const Problem *problem, Proposal *proposal) {
     const Node *node = problem->node;
-    if (core_dtype(node) != SNUG_F32 || multiplies_quads(node)) return "is not in f32";
+    if (core_dtype(node) != SNUG_F32 || multiplies_quads(node) || has_narrow_weights(node)) return "is not in f32";
     bool of_weights = node->conv.direction == CONV_BACKWARD_WEIGHTS;
     const Node *weights = of_weights ? node : node->in[1];
     if (volume(&weights->shape) > INT32_MAX) return "is too large for the 32-bit sizes of BLAS";
@@ -297,7 +297,7 @@ static const char *propose_im2col(const Problem *problem, Proposal *proposal) {
 static const char *propose_narrow(const Problem *problem, Proposal *proposal) {
     enum { FORWARD_CHANNELS = 4, BACKWARD_CHANNELS = 16 };
     const Node *node = problem->node;
-    if (core_dtype(node) != SNUG_F32 || multiplies_quads(node)) return "is not in f32";
+    if (core_dtype(node) != SNUG_F32 || multiplies_quads(node) || has_narrow_weights(node)) return "is not in f32";
     if (node->conv.direction == CONV_BACKWARD_WEIGHTS) return "is a weight gradient";
     int64_t channels = last_extent(node) / node->conv.groups;
     if (node->conv.direction == CONV_FORWARD ? channels > FORWARD_CHANNELS

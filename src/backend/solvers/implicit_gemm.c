@@ -1,5 +1,6 @@
 /* Convolution as a GEMM whose rows are pointers to input pixels, or to zeros for the padding. Nothing is copied.
  * Variant 1 skips zeros. */
+#include "backend/solvers/narrow_panels.h"
 #include "backend/solvers/sparse.h"
 #include "backend/solvers/unfold.h"
 
@@ -13,7 +14,7 @@ typedef struct {
 
 typedef struct {
     const float **rows;
-    float *sums;
+    float *sums, *widened;
     void *registers;
 } Scratch;
 
@@ -22,7 +23,8 @@ static Scratch scratch_for(const ImplicitGemm *s, const Box *box, Workspace *wor
     int64_t count = min64(s->block_rows, rows_of(box));
     const float **rows = TAKE(workspace, const float *, s->is_matrix ? 0 : p->taps *count);
     float *sums = TAKE(workspace, float, s->sums_apart ? count * p->width : 0);
-    return (Scratch){rows, sums, take_registers(&s->epilogue, workspace)};
+    float *widened = p->narrow ? TAKE(workspace, float, spare_floats(p)) : NULL;
+    return (Scratch){rows, sums, widened, take_registers(&s->epilogue, workspace)};
 }
 
 static Cost cost(const Node *node, const Box *box) {
@@ -80,7 +82,7 @@ static void fill_class(const Job *job, const PixelClass *class) {
             fill_apart(job, &blocks.block, &left, &scratch);
             continue;
         }
-        multiply_block(job, &blocks.block, &s->geometry.panels, &s->epilogue, &left, NULL);
+        multiply_block(job, &blocks.block, &s->geometry.panels, &s->epilogue, &left, scratch.widened);
         run_tail(&s->epilogue, job, &blocks.block, scratch.registers);
     } while (next_block(&blocks));
 }
@@ -100,7 +102,7 @@ static bool has_short_lines(const Node *node, const Geometry *g) {
 static const char *propose(const Problem *problem, Proposal *proposal) {
     enum { MAX_POINTERS = 8192, FEWEST_ROWS = 24 };
     ImplicitGemm *s = NEW(problem->pool, ImplicitGemm, 1);
-    const char *why_not = find_geometry(problem, &s->geometry);
+    const char *why_not = find_float_geometry(problem, &s->geometry);
     if (why_not) return why_not;
     if (problem->variant && has_unreached_pixels(&s->geometry)) return "has pixels that no tap reaches";
     Panels *panels = &s->geometry.panels;
@@ -108,6 +110,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
         offer_pack(panels, panel_width(panels->kernels, panels->columns), proposal);
     else if ((why_not = offer_sparse_pack(problem, panels, proposal)))
         return why_not;
+    if (has_narrow_weights(problem->node)) narrow_pack(panels, problem->node->in[WEIGHTS]->dtype, proposal);
     s->block_rows = clamp64(MAX_POINTERS / panels->taps, FEWEST_ROWS, block_rows(panels));
     set_offer(proposal, row_grain(problem->node, panels->groups > 1 ? panel_grain(panels) : panels->kernels->lanes),
               cost, run, s);

@@ -1,7 +1,7 @@
 /* A matmul whose weights are 16, 8 or 4 bits wide. A part of a panel at a time is widened into the first-level cache.
  * Constant weights are packed into panels of their own type; others are read where they lie. That also suits a
  * large f32 matrix that changes and has few rows to multiply. */
-#include "backend/solvers/panels.h"
+#include "backend/solvers/narrow_panels.h"
 #include "backend/walk.h"
 
 enum { ROWS_PER_WIDENING = 512, FEW_ROWS = 16 };
@@ -14,19 +14,6 @@ typedef struct {
     bool goes_across;     /* along a few rows of the weights at a time, which is how they lie in memory */
 } Narrow;
 
-/* Elements are only moved, so their width is all that matters. */
-static void pack_row(int bits, uint8_t *to, const uint8_t *from, int64_t first, int64_t stride, int64_t count) {
-    if (stride == 1 && (first | count) * bits % 8 == 0) {
-        memcpy(to, from + first * bits / 8, count * bits / 8);
-        return;
-    }
-    for (int64_t j = 0, at = first; j < count; j++, at += stride) {
-        if (bits == 16) memcpy(to + 2 * j, from + 2 * at, 2);
-        if (bits == 8) to[j] = from[at];
-        if (bits == 4) to[j / 2] |= (from[at / 2] >> at % 2 * 4 & 15) << j % 2 * 4;
-    }
-}
-
 static bool run_pack(const Job *job) {
     const Narrow *s = state_of(job->node);
     const int64_t *strides = job->in->strides + job->node->in[0]->shape.rank - 2;
@@ -34,9 +21,9 @@ static bool run_pack(const Job *job) {
         uint8_t *panel = (uint8_t *)floats_at(job->out, job->out->offset + i * s->panel_floats);
         memset(panel, 0, s->panel_floats * sizeof(float));
         for (int64_t k = 0, column = i * s->width; k < s->depth; k++)
-            pack_row(dtypes[s->dtype].bits, panel + bytes_of(s->dtype, k * s->width), job->in->data,
-                     job->in->offset + k * strides[0] + column * strides[1], strides[1],
-                     min64(s->width, s->columns - column));
+            pack_narrow_row(s->dtype, panel + bytes_of(s->dtype, k * s->width), job->in->data,
+                            job->in->offset + k * strides[0] + column * strides[1], strides[1],
+                            min64(s->width, s->columns - column));
     }
     return true;
 }

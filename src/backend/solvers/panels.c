@@ -2,9 +2,13 @@
 
 #include <math.h>
 
-enum { DEPTH_BLOCK = 256, PACKED_DEPTH_BLOCK = 512 };
+#include "backend/solvers/narrow_panels.h"
 
-static int64_t depth_block(const Panels *p) { return p->size ? PACKED_DEPTH_BLOCK : DEPTH_BLOCK; }
+enum { DEPTH_BLOCK = 256, PACKED_DEPTH_BLOCK = 512, NARROW_DEPTH_BLOCK = 128 };
+
+static int64_t depth_block(const Panels *p) {
+    return p->narrow ? NARROW_DEPTH_BLOCK : p->size ? PACKED_DEPTH_BLOCK : DEPTH_BLOCK;
+}
 
 int64_t panel_width(const Kernels *kernels, int64_t columns) {
     int64_t vectors = ceil_div(columns, kernels->lanes), most = kernels->panel_vectors;
@@ -78,7 +82,9 @@ int64_t block_rows(const Panels *p) {
     return max64(BLOCK_FLOATS / ((p->depth + p->columns) * p->groups), FEWEST_ROWS);
 }
 
-int64_t spare_floats(const Panels *p) { return min64(p->depth, DEPTH_BLOCK) * p->width; }
+int64_t spare_floats(const Panels *p) {
+    return (p->kernel ? p->call_depth : min64(p->taps * p->depth, depth_block(p))) * p->width;
+}
 
 int64_t depth_per_call(const Panels *p) {
     enum { WIDEST_PANEL = 64 }; /* so that the step before can be cut at the same place */
@@ -161,7 +167,7 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
             job->in[1].offset + (group * panels_per_group(p) + within / p->width) * p->size + within % p->width;
         call.gemm.n =
             min64(min64(p->width - within % p->width, p->columns - within), columns_of(block).hi - call.column);
-        call.panel = spare ? NULL : floats_at(&job->in[1], panel - within % p->width);
+        call.panel = spare && !p->narrow ? NULL : floats_at(&job->in[1], panel - within % p->width);
         call.is_in_first_panel = call.column == columns_of(block).lo;
         call.notes = left->notes;
         for (call.tap = 0; call.tap == 0 || call.tap < left->taps; call.tap += tap_step) {
@@ -172,7 +178,10 @@ void multiply_block(const Job *job, const Box *block, const Panels *p, const Epi
                 call.gemm.depth = min64(depth_step, depth.hi - k);
                 call.is_first = call.tap == 0 && k == depth.lo;
                 call.is_last = call.tap + tap_step >= left->taps && k + depth_step >= depth.hi;
-                if (spare) {
+                if (p->narrow) {
+                    widen_call(p, left->first_tap + call.tap, &call, spare);
+                    call.gemm.upcoming_bytes /= n_runs;
+                } else if (spare) {
                     pack_part(job, p, runs.at, &call, spare);
                 } else {
                     int64_t floats = call.gemm.taps * call.gemm.depth * p->width;
@@ -208,7 +217,7 @@ static double call_cycles(const Panels *p, int64_t rows, int64_t columns, int64_
 }
 
 double multiply_seconds(const Node *node, const Box *box, const Panels *p, double taps) {
-    enum { PER_BLOCK = 300 };
+    enum { PER_BLOCK = 300, PER_WIDENED = 2 };
     int64_t rows = rows_of(box), columns = length(columns_of(box)), groups = ceil_div(columns, p->columns);
     int64_t blocks = ceil_div(rows, block_rows(p)), run = ceil_div(rows, blocks);
     int axis = box->rank - 2;
@@ -219,5 +228,6 @@ double multiply_seconds(const Node *node, const Box *box, const Panels *p, doubl
     int64_t whole = columns / groups / p->width, rest = columns / groups % p->width;
     depth = ceil_div(depth, parts);
     double cycles = calls * ((double)whole * call_cycles(p, run, p->width, depth) + call_cycles(p, run, rest, depth));
+    if (p->narrow) cycles += PER_WIDENED * (double)(blocks * parts * depth * ceil_div(columns, p->kernels->lanes));
     return CYCLE * ((double)(PER_BLOCK * blocks) + cycles);
 }

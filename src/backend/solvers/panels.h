@@ -14,6 +14,7 @@ typedef struct {
     const struct PanelKernel *kernel; /* or NULL for the plain one */
     int64_t call_depth;               /* of that kernel, which takes one tap at a time */
     double density;                   /* the share of its terms that are expected not to be zero */
+    Dtype narrow;                     /* that the weights are kept in, or SNUG_UNDEFINED for f32 */
 } Panels;
 
 /* A whole number of vectors that wastes few lanes, and gives threads equal shares. */
@@ -80,7 +81,8 @@ typedef struct PanelKernel {
 int64_t block_rows(const Panels *panels);
 
 /* Fills a block of the result, all but the tail of its epilogue. Input 1 is the pack, unless there is a `spare` of
- * spare_floats() in which to pack parts of it on the way; it must then be the same matrix for the whole block. */
+ * spare_floats() in which to pack parts of it on the way; it must then be the same matrix for the whole block.
+ * Narrow panels need a spare too. */
 void multiply_block(const Job *job, const Box *block, const Panels *panels, const Epilogue *epilogue,
                     const LeftOperand *left, float *spare);
 int64_t spare_floats(const Panels *panels);

@@ -69,9 +69,19 @@ static bool run_pack(const Job *job) {
     return true;
 }
 
-/* Zero times an infinity or NaN is NaN, so a panel that has one skips nothing. Its last float tells. */
+static float total_of(const Panels *p, const Gemm *gemm) {
+    enum { WIDEST_VECTOR = 16 };
+    float columns[SPARSE_VECTORS * WIDEST_VECTOR], total;
+    p->kernels->fold(OP_ADD, &(Matrix){(float *)gemm->b, gemm->b_step, 1, SNUG_F32}, NULL, gemm->depth, gemm->n,
+                     columns);
+    p->kernels->fold(OP_ADD, &(Matrix){columns, 1, .dtype = SNUG_F32}, NULL, gemm->n, 1, &total);
+    return total;
+}
+
+/* Zero times an infinity or NaN is NaN, so weights that have one skip nothing. Their total tells, which is the last
+ * float of an f32 panel. */
 static void multiply(const Panels *p, const PanelCall *call) {
-    p->kernels->sparse_gemm(&call->gemm, !isfinite(call->panel[p->size - 1]));
+    p->kernels->sparse_gemm(&call->gemm, !isfinite(p->narrow ? total_of(p, &call->gemm) : call->panel[p->size - 1]));
 }
 
 static double cycles(const Panels *p, int64_t rows, int64_t columns, int64_t depth) {
