@@ -55,7 +55,9 @@ def solve_random(snug, solver, seed, types, *flags):
     rng = random.Random(f"{solver} {seed} {types}")
     descriptor = rng.choice([random_descriptor, aligned_descriptor])(rng)
     flags += ("-F", rng.choice([1, 2, 4]), "-b", rng.randint(0, 1), *["--variable-weights"] * rng.randint(0, 1))
-    results = solve(snug, "--device", "cuda", "--solver", solver, *type_flags(types), *layout_flags(rng), *flags, descriptor)
+    results = solve(
+        snug, "--device", "cuda", "--solver", solver, *type_flags(types), *layout_flags(rng), *flags, descriptor
+    )
     return sum("error" in row for result in results for row in result["solvers"])
 
 

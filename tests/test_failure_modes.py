@@ -7,6 +7,7 @@ import pytest
 from onednn_json import graph, op, run_graph, tensor
 
 INF, NAN = np.inf, np.nan
+REFERENCE = "--solver", "reference"
 
 
 def ones(*shape):
@@ -214,6 +215,13 @@ def test_one_infinity_reaches_nine_outputs(result, solver):
     x[0, 0, 5, 5], reached[..., 4:7, 4:7] = INF, True
     y = result("y = Conv<pads=[1, 1, 1, 1]>(x, w)", x, "--solver", solver, w=ones(16, 16, 3, 3))
     assert (y[reached] == INF).all() and np.isfinite(y[~reached]).all()
+
+
+@pytest.mark.parametrize("isa", ["avx512", "avx2", "baseline"])
+def test_a_small_layer_does_not_get_the_roughest_tiles(result, rng, isa):
+    x, w = (rng.uniform(-1, 1, shape).astype(np.float32) for shape in [(2, 16, 48, 12), (16, 16, 3, 3)])
+    y, wanted = (result("y = Conv<pads=[1, 1, 1, 1]>(x, w)", x, *flags, w=w) for flags in [("--isa", isa), REFERENCE])
+    assert np.linalg.norm(y - wanted) < 1e-6 * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize(("x", "w", "group"), [((2, 32, 16, 16), (32, 1, 3, 3), 32), ((1, 8, 4, 4), (16, 8, 3, 3), 1)])

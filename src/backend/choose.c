@@ -168,10 +168,17 @@ const char *ask_solver(Pool *pool, const Node *node, const Preferences *preferen
     return why_not || !is_padded_wildly(node, proposal) ? why_not : "would have its weights padded to gigabytes";
 }
 
+/* Each later layer may magnify an error. A small layer has only microseconds to gain by it, unless tuning asks. */
+static bool may_be_rough(const Node *conv, const Preferences *preferences, bool is_tuned) {
+    enum { MOST_LAYERS_AFTER = 24, FEWEST_PRODUCTS = 1 << 23 };
+    const Node *y = conv->conv.direction == CONV_FORWARD ? conv : conv->in[0];
+    double products = (double)volume(&y->shape) / (double)last_extent(y) * (double)volume(&conv->in[1]->shape);
+    return preferences->layers_after[conv->id] <= MOST_LAYERS_AFTER && (is_tuned || products >= FEWEST_PRODUCTS);
+}
+
 /* Timings count only if the cost model's own choice has one: they may all be of slower solvers than a new one. */
 static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *preferences, int choice,
                               const char *forced) {
-    enum { MOST_LAYERS_AFTER_ROUGH = 24 }; /* each may magnify an error */
     Bid modelled = {.seconds = INFINITY}, timed = {.measured = INFINITY};
     Pool *bids = pool_child(pool); /* the losers' states would outweigh the graph */
     for (Candidate c = {.on_gpu = preferences->gpu && !node->constant}; next_candidate(&c);) {
@@ -186,7 +193,7 @@ static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *p
         Bid bid = {.measured = measured, .candidate = c};
         double to_beat = measured || forced ? INFINITY : modelled.seconds + modelled.price;
         if (ask_solver(bids, node, preferences, c, to_beat, &bid.proposal)) continue;
-        if (bid.proposal.is_rough && !forced && preferences->layers_after[node->id] > MOST_LAYERS_AFTER_ROUGH) continue;
+        if (bid.proposal.is_rough && !forced && !may_be_rough(node, preferences, measured)) continue;
         appraise(*node, &bid, preferences, choice);
         if (bid.seconds + bid.price < modelled.seconds + modelled.price && (forced || !c.solver->on_request))
             modelled = bid;
