@@ -86,12 +86,18 @@ static bool is_widening(const Node *map) {
     return is_op(map, OP_CAST) && map->n_in == 1 && dtypes[map->in[0]->dtype].bits < dtypes[map->dtype].bits;
 }
 
+/* Each reader widens such a tensor more cheaply than it would load the result. */
+static bool only_widens(const Node *x) {
+    return x->prim == PRIM_MAP && x->expr.count == 2 && is_widening(x) && dtypes[x->in[0]->dtype].bits == 16 &&
+           !is_step(x->in[0]) && has_dense_rows(x->in[0]);
+}
+
 static bool may_take_in(const Graph *g, const Fusion *f, const Node *map, int operand) {
     const Node *x = f->operands[operand];
     int core = f->step ? f->step->n_core : 0;
-    if (!is_step(x) || x->prim > PRIM_CONV || x->uses != f->reads[operand] || !same_extents(x, map) ||
-        x->constant != map->constant || !is_vectorisable(x) || core + f->n_operands + x->n_in >= MAX_OPERANDS ||
-        f->n_instrs + x->expr.count >= MAX_INSTRS)
+    if (!is_step(x) || x->prim > PRIM_CONV || (x->uses != f->reads[operand] && !only_widens(x)) ||
+        !same_extents(x, map) || x->constant != map->constant || !is_vectorisable(x) ||
+        core + f->n_operands + x->n_in >= MAX_OPERANDS || f->n_instrs + x->expr.count >= MAX_INSTRS)
         return false;
     if (g->is_for_gpu && !x->constant && is_widening(map)) return false;
     if (x->prim == PRIM_MAP) return true;

@@ -55,6 +55,7 @@ INLINE void fold_matrix(Dtype dtype, Opcode op, Term term, Folding f) {
     }
     int64_t at = 0, step = per_vector(dtype);
     for (; at + CHAINS * step <= f.columns; at += CHAINS * step) fold_down(s, f, at, CHAINS, (int)step);
+    if (sums_in_blocks(s) && at + 2 * step <= f.columns) fold_down(s, f, at, 2, (int)step), at += 2 * step;
     for (; at < f.columns; at += step) fold_down(s, f, at, 1, (int)min64(step, f.columns - at));
 }
 

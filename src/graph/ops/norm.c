@@ -182,15 +182,24 @@ static Value for_each_channel(Graph *g, Value by_group, const Node *x) {
 /* Sums down each channel, where a norm would need the groups transposed into rows and back. The fine part of the mean
  * takes out the rounding error of the coarse one. */
 static Value channels_last_group_norm(Graph *g, const Call *call, int64_t groups) {
-    Value x = call->in[0], coarse = group_means(g, x, groups), centre = for_each_channel(g, coarse, x);
+    Value x = to_channels_last(g, call, call->in[0]), coarse = group_means(g, x, groups),
+          centre = for_each_channel(g, coarse, x);
     Value centred = sub(g, x, centre), fine = group_means(g, centred, groups);
     Value variance = clamp(g, sub(g, group_means(g, square(g, centred), groups), square(g, fine)), 0, INFINITY);
     call->out[1] = drop_axes(g, add(g, coarse, fine), 1U << 2);
     call->out[2] = drop_axes(g, variance, 1U << 2);
     Value scale = for_each_channel(g, reciprocal(g, deviation(g, call, variance)), x);
-    scale = mul_optional(g, scale, channel_affine(g, call, 1));
-    Value offset = add_optional(g, negate(g, mul(g, for_each_channel(g, fine, x), scale)), channel_affine(g, call, 2));
-    return add(g, mul(g, sub(g, x, centre), scale), offset);
+    Value gamma = channel_affine(g, call, 1), beta = channel_affine(g, call, 2);
+    if (gamma) scale = mul(g, scale, flatten(g, gamma));
+    Value offset = negate(g, mul(g, for_each_channel(g, fine, x), scale));
+    if (beta) offset = add(g, offset, flatten(g, beta));
+    return from_channels_last(g, call, add(g, mul(g, sub(g, x, centre), scale), offset));
+}
+
+/* As oneDNN's strides may say, whatever the order of the axes. */
+static bool lies_channels_last(const Call *call, int channels) {
+    const snug_tensor *x = &call->op->inputs[0]->tensor;
+    return channels > 1 || (!is_onnx(call) && x->strided && x->rank > 2 && x->shape[1] > 1 && x->strides[1] == 1);
 }
 
 static Value group_norm(Graph *g, const Call *call) {
@@ -201,7 +210,7 @@ static Value group_norm(Graph *g, const Call *call) {
     int64_t groups = find_attr(call, name) ? attr_int(call, name) : max64(extent_of(x, 1), 1);
     REQUIRE(g, groups > 0 && extent_of(x, 1) % groups == 0, "%lld channels cannot form %lld groups",
             (long long)extent_of(x, 1), (long long)groups);
-    if (channels > 1 && volume(&x->shape)) return channels_last_group_norm(g, call, groups);
+    if (lies_channels_last(call, channels) && volume(&x->shape)) return channels_last_group_norm(g, call, groups);
     Value rows = regroup(g, x, 1, rank_of(x), SHAPE(groups, extent_product(x, 1, rank_of(x)) / groups));
     if (call->op->n_outputs > 1) {
         Moments m = moments(g, rows, 1U << 2);
