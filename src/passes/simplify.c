@@ -1,5 +1,6 @@
 /* Rewrites that do the same arithmetic with fewer or cheaper operations. */
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/hash.h"
 #include "passes/match.h"
@@ -76,7 +77,17 @@ static Value simplify_add(Graph *g, Value a, Value b) {
     return i >= 0 && is_channel_constant(b, a) ? add(g, a->in[i], add(g, a->in[1 - i], b)) : KEEP;
 }
 
+/* A modest power of two, whose reciprocal is exact. */
+static bool divides_like_a_product(const Node *divisor, Number *value) {
+    int exponent;
+    return divisor->dtype == SNUG_F32 && is_scalar(divisor, value) && fabs(frexp(value->f, &exponent)) == 0.5 &&
+           abs(exponent) < 100;
+}
+
 static Value simplify_map(Graph *g, const Node *map) {
+    Number divisor;
+    if (is_op(map, OP_DIV) && same_extents(map, map->in[0]) && divides_like_a_product(map->in[1], &divisor))
+        return mul(g, map->in[0], scalar_like(g, map->in[0], 1 / divisor.f));
     if (is_op(map, OP_POW) && equals(map->in[1], 2) && same_extents(map, map->in[0]))
         return mul(g, map->in[0], map->in[0]);
     for (int i = 0; i < 2 && (is_op(map, OP_MUL) || is_op(map, OP_ADD)); i++) {
