@@ -5,7 +5,7 @@
 #include "backend/elementwise.h"
 #include "backend/kernels/map.h"
 
-enum { BLOCK_LANES = 1024, MAX_TERMS_OF_MAP = 2 * MAX_INSTRS, MAX_STEPS = 5 * MAX_INSTRS + 2 };
+enum { BLOCK_LANES = 1024, MOST_TERMS = 2 * MAX_INSTRS, MOST_STEPS = 5 * MAX_INSTRS + 2 };
 
 /* A port, a number, or a step on other terms. */
 typedef struct {
@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     const Node *node;
     int done;
-    Term terms[MAX_TERMS_OF_MAP];
+    Term terms[MOST_TERMS];
     int n_terms, term_of[MAX_INSTRS]; /* one more than the index, once there is a term */
     int matrices[MAX_INSTRS + 1];
     MapProgram *program;
@@ -55,11 +55,28 @@ static int add_number(Builder *b, const Instr *instr) {
 
 static int term_for(Builder *b, int at);
 
+/* Whether an instruction takes the maximum with a number; if so, finds that. */
+static bool has_floor(const Builder *b, int at, float *least) {
+    const Instr *instrs = b->node->expr.instrs;
+    if (at == b->done || instrs[at].op != OP_MAX || instrs[instrs[at].arg[1]].op != OP_CONSTANT) return false;
+    *least = (float)instrs[instrs[at].arg[1]].imm.f;
+    return !isnan(*least);
+}
+
+/* A ReLU of what was rounded needs no rounding again. */
+static bool is_rounded(const Builder *b, int x, Dtype dtype) {
+    const Term *term = &b->terms[x];
+    if (term->step.code.action == DO_FLOATS + OP_MAX && is_number(&b->terms[term->arg[1]]) &&
+        b->terms[term->arg[1]].step.number[0].i == 0)
+        term = &b->terms[term->arg[0]];
+    return term->step.code.action == DO_ROUND_TO + dtype || term->step.code.action == DO_LOAD + dtype;
+}
+
 /* The last store rounds or wraps by itself. */
 static int add_rounding(Builder *b, int at, int x) {
     Dtype dtype = b->node->expr.instrs[at].dtype;
     bool is_needless = dtypes[dtype].bits == 32 || (at == b->node->expr.count - 1 && dtype != SNUG_BOOLEAN);
-    return is_needless ? x : add_unary(b, (MapStep){{DO_ROUND_TO + dtype}}, x);
+    return is_needless || is_rounded(b, x, dtype) ? x : add_unary(b, (MapStep){{DO_ROUND_TO + dtype}}, x);
 }
 
 static MapStep saturating(Action action, Dtype dtype, int zero) {
@@ -79,7 +96,13 @@ static int add_quantising(Builder *b, const Instr *cast) {
     }
     if (at == b->done || instrs[at].op != OP_ROUND || !(fabs(zero) <= UINT8_MAX) || zero != floor(zero)) return -1;
     MapStep step = saturating(DO_QUANTISE, cast->dtype, (int)zero);
-    return add_unary(b, step, term_for(b, instrs[at].arg[0]));
+    at = instrs[at].arg[0];
+    float least;
+    if (has_floor(b, at, &least)) {
+        step.number[0].f = fminf(fmaxf(step.number[0].f, least), step.number[1].f);
+        at = instrs[at].arg[0];
+    }
+    return add_unary(b, step, term_for(b, at));
 }
 
 static int add_cast(Builder *b, int at) {
@@ -88,13 +111,9 @@ static int add_cast(Builder *b, int at) {
     if (levels >= 0) return levels;
     Dtype to = cast->dtype, from = b->node->expr.instrs[cast->arg[0]].dtype;
     int x = term_for(b, cast->arg[0]);
+    if (is_float(from) && is_int8(to)) return add_unary(b, saturating(DO_TO_BYTE, to, 0), x);
     if (is_float(from) && !is_float(to))
-        return add_unary(b,
-                         saturating(to == SNUG_BOOLEAN ? DO_TO_BOOLEAN
-                                    : is_int8(to)      ? DO_TO_BYTE
-                                                       : DO_TO_S32,
-                                    to, 0),
-                         x);
+        return add_unary(b, (MapStep){{to == SNUG_S32 ? DO_TO_S32 : DO_TO_BOOLEAN}}, x);
     return add_rounding(b, at, is_float(to) && !is_float(from) ? add_unary(b, (MapStep){{DO_TO_FLOAT}}, x) : x);
 }
 
@@ -136,7 +155,8 @@ static int add_operation(Builder *b, int at) {
         b->terms[term].mirror = action;
     else if (on_floats && arity(op) == 2 && op != OP_REM && op != OP_POW)
         b->terms[term].mirror = DO_MIRRORED + (int)op;
-    return !on_floats && (op < OP_MAX || op == OP_SHIFT) ? add_rounding(b, at, term) : term;
+    bool may_wrap = !on_floats && (op < OP_MAX || op == OP_SHIFT);
+    return may_wrap ? add_rounding(b, at, term) : term;
 }
 
 static int term_for(Builder *b, int at) {
@@ -155,13 +175,19 @@ static int term_for(Builder *b, int at) {
 typedef struct {
     const Builder *builder;
     bool is_ragged;
-    MapStep steps[MAX_STEPS];
+    MapStep steps[MOST_STEPS];
     int n_steps, accumulated;      /* the term in the accumulator */
-    int slot_of[MAX_TERMS_OF_MAP]; /* where a step can read the term, or 0 */
+    int slot_of[MOST_TERMS];       /* where a step can read the term, or 0 */
     int reads_left[MAX_MAP_SLOTS]; /* of a register */
 } Order;
 
-static void emit(Order *o, MapStep step) { o->steps[o->n_steps++] = step; }
+static void emit(Order *o, MapStep step) {
+    MapCode *before = o->n_steps ? &o->steps[o->n_steps - 1].code : NULL;
+    if (before && before->action == DO_FLOATS + OP_MUL && step.code.action == DO_FLOATS + OP_ADD)
+        *before = (MapCode){DO_SCALE_AND_SHIFT, {before->slot[0], step.code.slot[0]}};
+    else
+        o->steps[o->n_steps++] = step;
+}
 
 static void save(Order *o, int term, int reads) {
     MapProgram *program = o->builder->program;

@@ -41,8 +41,8 @@ INLINE void run(Interpreter *it, Heading heading, int64_t row, int64_t vector, i
                  heading == ALONG ? port->vector_bytes : port->row_bytes);
     it->frame.vectors = vectors;
     it->frame.count = count;
-    KERNEL(run_steps)
-    (vectors == BUNDLE && count == LANES ? it->program->whole : it->program->ragged, &it->frame, bundles);
+    bool is_whole = vectors == BUNDLE && count == LANES;
+    KERNEL(run_steps)(is_whole ? it->program->whole : it->program->ragged, &it->frame, bundles);
 }
 
 static void run_block(Interpreter *it, int64_t rows, int64_t columns) {
@@ -149,6 +149,20 @@ static void run_joined(Interpreter *it, int64_t rows, int64_t columns, int64_t j
     run_blocks(it, 1, rows % joined * columns);
 }
 
+/* The processor does not see that an operand's short rows go on after a gap. One that is also the result is at hand. */
+static void choose_prefetching(Interpreter *it, int64_t columns) {
+    enum { SHORT = 512 };
+    it->frame.prefetched = NULL;
+    for (int i = it->program->n_ports - 1; i > 0 && columns <= SHORT; i--) {
+        const Port *port = &it->ports[i];
+        if (port->access != IN_PLACE || port->matrix.row_stride <= columns ||
+            port->matrix.data == it->ports->matrix.data)
+            continue;
+        it->frame.prefetched = &it->frame.slots[i];
+        it->frame.ahead = BUNDLE * port->matrix.row_stride * port->size;
+    }
+}
+
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *scratch) {
     Interpreter it;
@@ -164,6 +178,7 @@ void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix
     }
     Slot *slot = it.frame.slots + program->n_ports;
     for (int i = 0; i < program->n_registers; i++, next += BUNDLE * LANES) set_slot(slot++, next, 0, sizeof(vf32));
+    choose_prefetching(&it, columns);
     int64_t joined = rows_to_join(&it, rows, columns);
     joined > 1 ? run_joined(&it, rows, columns, joined) : run_blocks(&it, rows, columns);
 }

@@ -14,6 +14,7 @@ typedef enum {
     DO_AT_LEAST, /* number 0, a float that is not NaN */
     DO_AT_MOST,  /* likewise */
     DO_SQUARE,
+    DO_SCALE_AND_SHIFT,     /* by slots 0 and 1, rounding twice */
     DO_STORE_BF16_NATIVELY, /* where the processor multiplies those */
     DO_TO_FLOAT,            /* from an integer */
     DO_TO_S32,              /* truncates and saturates */
@@ -36,10 +37,10 @@ typedef enum {
     DO_FLOATS = DO_INTEGERS + OP_SELECT,
     DO_MIRRORED = DO_FLOATS + OP_SELECT, /* on floats, with the accumulator as the second operand */
     BY_NUMBER = 3 * OP_SELECT,
-    DO_NARROW = DO_INTEGERS + 2 * BY_NUMBER, /* add the place in NARROW_OPS of an operation whose slot 0 is narrow */
+    DO_NARROW = DO_INTEGERS + 2 * BY_NUMBER, /* the first of NARROW_OPS */
 } Action;
 
-/* The commonest, which save a trip through a register. */
+/* The commonest operations also come with a narrow slot 0, which saves it a trip through a register. */
 // clang-format off
 #define NARROW_OPS(X) \
     X(SNUG_F16, FLOATS, OP_ADD) X(SNUG_F16, FLOATS, OP_SUB) X(SNUG_F16, FLOATS, OP_MUL) \

@@ -2,97 +2,7 @@
  * calling the next, which compiles to a jump. So values stay in registers, as they would in a generated loop. */
 #include "backend/kernels/steps.h"
 
-#include "backend/kernels/convert.h"
-#include "backend/kernels/functions.h"
-
-INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
-    switch (op) {
-    case OP_NEG: return -a;
-    case OP_ABS: return vabs(a);
-    case OP_ROUND: return vround(a);
-    case OP_FLOOR: return blend(vround(a) > a, vround(a) - 1, vround(a));
-    case OP_SQRT: return vsqrt(a);
-    case OP_EXP: return vexp(a);
-    case OP_EXPM1: return vexpm1(a);
-    case OP_LOG: return vlog(a);
-    case OP_LOG1P: return vlog1p(a);
-    case OP_TANH: return vtanh(a);
-    case OP_ERF: return verf(a);
-    case OP_SIGMOID: return 1 / one_plus_exp_minus(a);
-    case OP_SILU: return a / one_plus_exp_minus(a);
-    case OP_GELU: return vgelu(a);
-    case OP_HARDSWISH: return a * vclamp((a + 3) * (1.f / 6), 0, 1);
-    case OP_SUB: return a - b;
-    case OP_DIV: return a / b;
-    case OP_ADD:
-    case OP_MUL:
-    case OP_MAX:
-    case OP_MIN: return combine(op, a, b);
-    case OP_EQUAL: return (vf32)(-(a == b));
-    case OP_LESS: return (vf32)(-(a < b));
-    case OP_LESS_EQUAL: return (vf32)(-(a <= b));
-    case OP_SIN:
-    case OP_COS: return vsine(a, op == OP_COS);
-    case OP_REM: return vremainder(a, b);
-    default:
-        for (int i = 0; i < LANES; i++) a[i] = powf(a[i], b[i]);
-        return a;
-    }
-}
-
-/* A double holds the quotient closely enough for its whole part to be right, and so does a float if the dividend is
- * small. Dividing by 0 or -1 is multiplying. */
-INLINE vu32 quotient(vi32 a, vi32 b) {
-    vf32 dividend = __builtin_convertvector(a, vf32), rough = dividend / __builtin_convertvector(b, vf32);
-    /* The product overflows for a large dividend, as the quotient does for a divisor of 0. */
-    if (all_finite(dividend * 0x1p104f + rough)) return (vu32) __builtin_convertvector(rough, vi32);
-    vi32 multiplies = (b == 0) | (b == -1), divisor = (vi32)blend_bits(multiplies, (vu32){0} + 1, (vu32)b);
-    vf64 exact = __builtin_convertvector(a, vf64) / __builtin_convertvector(divisor, vf64);
-    return blend_bits(multiplies, (vu32)a * (vu32)b, (vu32) __builtin_convertvector(exact, vi32));
-}
-
-INLINE vu32 shifted(vi32 a, vi32 count) {
-    vu32 left = (vu32)a << (count & 31) & (vu32)(count < 32);
-    return blend_bits(count >= 0, left,
-                      (vu32)(a >> (vi32)(blend_bits(count < -31, (vu32){0} + 31, -(vu32)count) & 31)));
-}
-
-INLINE vu32 on_integers(Opcode op, vi32 a, vi32 b) {
-    switch (op) {
-    case OP_NEG: return -(vu32)a;
-    case OP_ABS: return blend_bits(a < 0, -(vu32)a, (vu32)a);
-    case OP_ADD: return (vu32)a + (vu32)b;
-    case OP_SUB: return (vu32)a - (vu32)b;
-    case OP_MUL: return (vu32)a * (vu32)b;
-    case OP_MAX: return blend_bits(a > b, (vu32)a, (vu32)b);
-    case OP_MIN: return blend_bits(a < b, (vu32)a, (vu32)b);
-    case OP_AND: return (vu32)(a & b);
-    case OP_OR: return (vu32)(a | b);
-    case OP_XOR: return (vu32)(a ^ b);
-    case OP_EQUAL: return (vu32)(-(a == b));
-    case OP_LESS: return (vu32)(-(a < b));
-    case OP_LESS_EQUAL: return (vu32)(-(a <= b));
-    case OP_DIV: return quotient(a, b);
-    case OP_REM: return ((vu32)a - quotient(a, b) * (vu32)b) & (vu32)(b != 0);
-    default: return shifted(a, b);
-    }
-}
-
-/* Truncates and saturates. The largest float below 2^31 stands in for the one that would overflow. */
-INLINE vf32 to_s32(vf32 x) {
-    vf32 inside = if_nan(x, splat(0), vclamp(x, -0x1p31f, 0x1.fffffep30f));
-    return (vf32)(__builtin_convertvector(inside, vi32) | ((x >= 0x1p31f) & INT32_MAX));
-}
-
-INLINE vf32 to_byte(vf32 x, vf32 lo, vf32 hi) {
-    return if_nan(x, splat(0), (vf32) __builtin_convertvector(at_most(at_least(x, lo), hi), vi32));
-}
-
-/* Adding a number whose last place is 1 rounds, and leaves the integer in the low bits. */
-INLINE vf32 quantise(vf32 x, vf32 lo, vf32 hi, vu32 zero) {
-    vu32 level = (vu32)(at_most(at_least(x, lo), hi) + 0x1.8p23f) - ((vu32)splat(0x1.8p23f) - zero);
-    return if_nan(x, splat(0), (vf32)level);
-}
+#include "backend/kernels/operations.h"
 
 typedef struct {
     char *at;
@@ -115,7 +25,7 @@ INLINE char *next_vector(Cursor *cursor) {
 INLINE vf32 flipped(vf32 x, vf32 bits) { return (vf32)((vi32)x ^ (vi32)bits); }
 INLINE vf32 splat_lane(LaneValue lane) { return (vf32)((vi32){0} + lane.i); }
 
-/* In one load. */
+/* In one load, which the compiler would split by field. */
 INLINE MapCode code_of(const MapStep *step) {
     uint32_t word;
     MapCode code;
@@ -179,15 +89,23 @@ STEP(slot_or_keep, WHOLE, IF_BEYOND(SLOT(1), x[i]))
 STEP(keep_or_number, WHOLE, IF_BEYOND(x[i], NUMBER(1)))
 STEP(number_or_keep, WHOLE, IF_BEYOND(NUMBER(1), x[i]))
 
+// clang-format off
+DEFINE(scale_and_shift, false,
+    if (slots[0].step || slots[1].step) {
+        WHOLE x[i] = x[i] * SLOT(0) + SLOT(1);
+    } else {
+        const vf32 scale = SLOT(0), shift = SLOT(1);
+        WHOLE x[i] = x[i] * scale + shift;
+    })
+
 #ifdef HAS_BF16_PRODUCTS
-DEFINE(
-    store_bf16_natively, true, WHOLE {
+DEFINE(store_bf16_natively, true,
+    WHOLE {
         char *to = ADDRESS;
         if (!try_to_store_bf16(to, x[i])) store_lanes(SNUG_BF16, to, LANES, x[i]);
     })
 #endif
 
-// clang-format off
 /* Each list is expanded twice: into its functions, and into their rows of the table. */
 #define TYPES(X) \
     X(SNUG_F32, WHOLE, RAGGED) X(SNUG_F16, WHOLE, ROLLED) X(SNUG_BF16, WHOLE, ROLLED) X(SNUG_S8, WHOLE, ROLLED) \
@@ -208,7 +126,6 @@ DEFINE(
     X(FLOATS, OP_MAX, WHOLE) X(FLOATS, OP_MIN, WHOLE) X(FLOATS, OP_EQUAL, WHOLE) X(FLOATS, OP_LESS, WHOLE) \
     X(FLOATS, OP_LESS_EQUAL, WHOLE) X(MIRRORED, OP_SUB, WHOLE) X(MIRRORED, OP_DIV, WHOLE) X(MIRRORED, OP_LESS, WHOLE) \
     X(MIRRORED, OP_LESS_EQUAL, WHOLE)
-// clang-format on
 
 INLINE vf32 apply(Action kind, Opcode op, vf32 x, vf32 operand) {
     if (kind == DO_INTEGERS) return (vf32)on_integers(op, (vi32)x, (vi32)operand);
@@ -223,12 +140,14 @@ INLINE vf32 apply(Action kind, Opcode op, vf32 x, vf32 operand) {
     STEP(round_to_##type, WAY, round_to(type, x[i]))
 #define UNARY_STEP(kind, op, WAY) STEP(kind##_##op, WAY, apply(DO_##kind, op, x[i], x[i]))
 /* An operand that repeats is loaded once. */
-#define BINARY_STEPS(kind, op, WAY)                                                                       \
-    DEFINE(                                                                                               \
-        kind##_##op, false, if (slots[0].step) { WAY x[i] = apply(DO_##kind, op, x[i], SLOT(0)); } else { \
-            const vf32 same = SLOT(0);                                                                    \
-            WAY x[i] = apply(DO_##kind, op, x[i], same);                                                  \
-        })                                                                                                \
+#define BINARY_STEPS(kind, op, WAY)                         \
+    DEFINE(kind##_##op, false,                              \
+        if (slots[0].step) {                                \
+            WAY x[i] = apply(DO_##kind, op, x[i], SLOT(0)); \
+        } else {                                            \
+            const vf32 same = SLOT(0);                      \
+            WAY x[i] = apply(DO_##kind, op, x[i], same);    \
+        })                                                  \
     STEP(kind##_##op##_by_number, WAY, apply(DO_##kind, op, x[i], NUMBER(0)))
 #define NARROW_STEP(type, kind, op) \
     STEP(op##_with_##type, WHOLE, apply(DO_##kind, op, x[i], load_lanes(type, ADDRESS, LANES)))
@@ -238,10 +157,10 @@ UNARY_OPS(UNARY_STEP)
 BINARY_OPS(BINARY_STEPS)
 NARROW_OPS(NARROW_STEP)
 
-#define TYPE_ROWS(type, ...)                                                                         \
-    [DO_LOAD + (type)] = load_##type, [DO_LOAD_RAGGED + (type)] = load_ragged_##type,                \
-               [DO_STORE + (type)] = store_##type, [DO_STORE_RAGGED + (type)] = store_ragged_##type, \
-               [DO_ROUND_TO + (type)] = round_to_##type,
+#define TYPE_ROWS(type, ...)                                                              \
+    [DO_LOAD + (type)] = load_##type, [DO_LOAD_RAGGED + (type)] = load_ragged_##type,     \
+    [DO_STORE + (type)] = store_##type, [DO_STORE_RAGGED + (type)] = store_ragged_##type, \
+    [DO_ROUND_TO + (type)] = round_to_##type,
 #define UNARY_ROW(kind, op, ...) [DO_##kind + (op)] = kind##_##op,
 #define BINARY_ROWS(kind, op, ...) UNARY_ROW(kind, op, 0)[DO_##kind + (op) + BY_NUMBER] = kind##_##op##_by_number,
 #define NARROW_ROW(type, kind, op) [DO_##op##_WITH_##type] = op##_with_##type,
@@ -252,6 +171,7 @@ static Handler *const handlers[ACTION_COUNT] = {
     [DO_AT_LEAST] = raise_to_number,
     [DO_AT_MOST] = lower_to_number,
     [DO_SQUARE] = square,
+    [DO_SCALE_AND_SHIFT] = scale_and_shift,
 #ifdef HAS_BF16_PRODUCTS
     [DO_STORE_BF16_NATIVELY] = store_bf16_natively,
 #endif
@@ -268,15 +188,20 @@ static Handler *const handlers[ACTION_COUNT] = {
     [DO_KEEP_UNLESS] = slot_or_keep,
     [DO_KEEP_IF + 2] = keep_or_number,
     [DO_KEEP_UNLESS + 2] = number_or_keep,
-    // clang-format off
     TYPES(TYPE_ROWS) UNARY_OPS(UNARY_ROW) BINARY_OPS(BINARY_ROWS) NARROW_OPS(NARROW_ROW)
-    // clang-format on
 };
+// clang-format on
 
 void KERNEL(run_steps)(const MapStep *steps, const Frame *frame, int64_t bundles) {
     const vf32 zero = {0};
     MapCode code = code_of(steps);
     Handler *first = handlers[code.action];
-    for (int64_t bundle = 0; bundle < bundles; bundle++)
+    const Slot *prefetched = frame->prefetched;
+    for (int64_t bundle = 0; bundle < bundles; bundle++) {
+        if (prefetched) {
+            Cursor cursor = cursor_for(prefetched, bundle);
+            WHOLE __builtin_prefetch(next_vector(&cursor) + frame->ahead);
+        }
         first(steps, frame, bundle, code, zero, zero, zero, zero, zero, zero, zero, zero);
+    }
 }

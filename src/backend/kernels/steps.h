@@ -20,6 +20,8 @@ INLINE int64_t slot_strides(int64_t bundle_bytes, int64_t vector_bytes) {
 /* A run of bundles, each of which has `vectors` of `count` lanes. */
 typedef struct {
     int vectors, count;
+    const Slot *prefetched; /* or NULL: what lies so many bytes after each of its vectors is fetched meanwhile */
+    int64_t ahead;
     Slot slots[MAX_MAP_SLOTS];
 } Frame;
 
