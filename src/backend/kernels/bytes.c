@@ -6,7 +6,7 @@
 typedef int16_t vi16 __attribute__((vector_size(sizeof(vf32))));
 typedef uint16_t vh16 __attribute__((vector_size(sizeof(vf32))));
 
-typedef enum { BY_WIDENING, BY_BYTES, BY_BF16 } Instruction;
+typedef enum { BY_WIDENING, BY_BYTES, BY_RAISING, BY_BF16 } Instruction;
 
 /* How a tile multiplies. Both are known when it is compiled. */
 typedef struct {
@@ -18,6 +18,7 @@ typedef struct {
 INLINE vf32 add_quads(vf32 sum, vf32 a, vf32 b, Instruction by) {
 #ifdef HAS_BYTE_PRODUCTS
     if (by == BY_BYTES) return add_byte_products(sum, a, b);
+    if (by == BY_RAISING) return add_byte_products(sum, (vf32)((vu32)a ^ 0x80808080), b);
 #endif
 #ifdef HAS_BF16_PRODUCTS
     if (by == BY_BF16) return add_bf16_products(sum, a, b);
@@ -114,7 +115,7 @@ typedef void FillTile(const ByteGemm *g, int64_t row, int filled, Prefetcher ahe
 #endif
 
 #ifdef HAS_BYTE_PRODUCTS
-#define EACH_BYTE_TILE(X) EACH_WIDTH(X, BY_BYTES, 0) EACH_WIDTH(X, BY_BYTES, 1)
+#define EACH_BYTE_TILE(X) EACH_WIDTH(X, BY_BYTES, 0) EACH_WIDTH(X, BY_BYTES, 1) EACH_WIDTH(X, BY_RAISING, 0)
 #define FOR_BYTES (HAS_BYTE_PRODUCTS ? BY_BYTES : BY_WIDENING)
 #else
 #define EACH_BYTE_TILE(X)
@@ -160,7 +161,9 @@ INLINE void multiply(const ByteGemm *g, Manner manner) {
     if (g->upcoming_bytes)
         ahead = (Prefetcher){(uintptr_t)g->upcoming, min64(g->upcoming_bytes / (tiles * steps) + 1, CACHE_LINE)};
     int tall = m - tiles * (rows - 1);
-    int row = manner.by == BY_BYTES ? rows_of[BY_BYTES][manner.lanewise][vectors](g, tall, ahead) : 0;
+    int row = manner.by == BY_BYTES || manner.by == BY_RAISING
+                  ? rows_of[manner.by][manner.lanewise][vectors](g, tall, ahead)
+                  : 0;
     if (row) tall = 0;
     for (int filled; row < m; row += filled, tall--) {
         filled = tall > 0 ? rows : (int)min64(rows - 1, m - row);
@@ -171,6 +174,8 @@ INLINE void multiply(const ByteGemm *g, Manner manner) {
 
 void KERNEL(byte_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){FOR_BYTES, false}); }
 void KERNEL(byte_lanes)(const ByteGemm *gemm) { multiply(gemm, (Manner){FOR_BYTES, true}); }
+bool KERNEL(raises_freely)(void) { return FOR_BYTES == BY_BYTES && KERNEL(has_spare_adders)(); }
+void KERNEL(raising_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){BY_RAISING, false}); }
 void KERNEL(bf16_gemm)(const ByteGemm *gemm) { multiply(gemm, (Manner){BY_BF16, false}); }
 
 #ifdef HAS_BYTE_ROWS

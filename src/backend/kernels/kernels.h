@@ -254,6 +254,8 @@ typedef struct {
     void (*widen_weights)(const NarrowPart *part);
     void (*byte_gemm)(const ByteGemm *gemm);
     void (*byte_lanes)(const ByteGemm *gemm); /* a tap has one quad, and column j takes the j-th from there in a */
+    bool (*raises_freely)(void);
+    void (*raising_gemm)(const ByteGemm *gemm); /* if so: a is signed, and is raised by 128 as it is read */
     bool (*multiplies_bf16)(void);
     void (*bf16_gemm)(const ByteGemm *gemm); /* if so: a quad is two bf16, and the sums are f32 */
     void (*interleave_bytes)(const BytePlanes *from, uint32_t *to, int64_t to_stride, int64_t rows, int64_t columns);

@@ -184,6 +184,8 @@ void KERNEL(match_rows)(const float *x, int64_t stride, int64_t pairs, int64_t d
 void KERNEL(widen_weights)(const NarrowPart *part);
 void KERNEL(byte_gemm)(const ByteGemm *gemm);
 void KERNEL(byte_lanes)(const ByteGemm *gemm);
+bool KERNEL(raises_freely)(void);
+void KERNEL(raising_gemm)(const ByteGemm *gemm);
 bool KERNEL(multiplies_bf16)(void);
 void KERNEL(bf16_gemm)(const ByteGemm *gemm);
 void KERNEL(interleave_bytes)(const BytePlanes *from, uint32_t *to, int64_t to_stride, int64_t rows, int64_t columns);

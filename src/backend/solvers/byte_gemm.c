@@ -6,6 +6,7 @@
 typedef struct {
     ByteRows rows;
     bool is_matmul, is_bf16;
+    void (*multiply)(const ByteGemm *gemm);
     int64_t *class_offsets; /* in a panel, of each class's [column term] and [quad][column][4 bytes] */
 } ByteSolver;
 
@@ -150,7 +151,7 @@ static void multiply_block_of(const Job *job, const Box *block, int64_t upcoming
     gemm->upcoming_bytes = runs.rows * upcoming_per_row;
     do {
         aim_gemm(sink, &runs.at, runs.axis, gemm);
-        (s->is_bf16 ? panels_of(s)->kernels->bf16_gemm : panels_of(s)->kernels->byte_gemm)(gemm);
+        s->multiply(gemm);
         gemm->row_offsets += gemm->m;
         gemm->upcoming = (const char *)gemm->upcoming + gemm->upcoming_bytes;
     } while (next_run(&runs));
@@ -228,11 +229,13 @@ static const char *offer_bytes(const Problem *problem, Geometry geometry, Propos
     *s = (ByteSolver){{{.geometry = geometry}},
                       node->prim == PRIM_MATMUL,
                       node->in[0]->dtype == SNUG_BF16,
-                      NEW(problem->pool, int64_t, geometry.n_classes)};
+                      .class_offsets = NEW(problem->pool, int64_t, geometry.n_classes)};
     Panels *p = &s->rows.product.geometry.panels;
     p->depth *= 1 + s->is_bf16;
     offer_pack(p, panel_width(p->kernels, p->columns), proposal);
     plan_byte_rows(node, &s->rows);
+    bool raises = s->rows.staging == IN_PLACE && node->in[0]->dtype == SNUG_S8;
+    s->multiply = s->is_bf16 ? p->kernels->bf16_gemm : raises ? p->kernels->raising_gemm : p->kernels->byte_gemm;
     int64_t size = 0;
     for (int64_t c = 0; c < geometry.n_classes; c++) {
         s->class_offsets[c] = size;

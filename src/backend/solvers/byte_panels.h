@@ -1,7 +1,7 @@
 /* What the solvers of byte products share: panels of signed weights, and the way of s32 sums through an epilogue.
  *
- * The kernels multiply unsigned by signed bytes. A signed left operand is raised by 128 as it is staged, and the first
- * row of each panel undoes that. To all but the pack and the kernel, a bf16 is two unsigned bytes. */
+ * The kernels multiply unsigned by signed bytes. A signed left operand is raised by 128 as it is staged or read, and
+ * the first row of each panel undoes that. To all but the pack and the kernel, a bf16 is two unsigned bytes. */
 #pragma once
 
 #include "backend/rescaling.h"

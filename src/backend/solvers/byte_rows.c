@@ -27,7 +27,7 @@ static Box source_box(const Node *node, const ByteRows *s, const Box *block, int
 static Staging choose_staging(const Node *node, const ByteRows *s) {
     const Geometry *g = &s->product.geometry;
     const Node *x = node->in[0];
-    bool is_usable = x->dtype != SNUG_S8 && g->panels.depth % QUAD == 0;
+    bool is_usable = (x->dtype != SNUG_S8 || g->panels.kernels->raises_freely()) && g->panels.depth % QUAD == 0;
     if (node->prim == PRIM_MATMUL) return is_usable ? IN_PLACE : PADDED;
     if (g->is_strided_backward) return UNFOLDED;
     Box all = whole_box(&node->shape), pixels = lifted_box(&all), padded = source_box(node, s, &pixels, 0);
