@@ -95,3 +95,9 @@ def test_an_axis_of_a_trillion_can_be_planned(snug, onnx_file):
         "g (float[1000000000000, 5, 1] x, float[6] z) => (y) { a = Softmax<axis=1>(x) b = Add(a, z) y = Softmax(b) }"
     )
     snug("dump", onnx_file(model))
+
+
+@pytest.mark.parametrize("pads", [[1026, 65536, 1, 1, 0, 0, 0, 1], [1, 2**22, 1, 1, 1, 0, 2, 0], [0, 1, 9, 2**20] * 2])
+def test_padding_every_axis_of_a_huge_tensor_is_verified_quickly(onnx_file, pads):
+    path = onnx_file('g (int32[1, 3, 4, 5] x) => (y) { y = Pad<mode="edge">(x, pads) }', pads=np.array(pads))
+    subprocess.run(["prlimit", "--cpu=20", TOOL, "dump", path], capture_output=True, check=True)

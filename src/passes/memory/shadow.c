@@ -64,7 +64,7 @@ static Span hull_of(const Part *part) {
 /* The part's stride if it is the same pattern throughout its hull. Repeats that interleave have no period. */
 static int64_t part_period(const Part *part) {
     __auto_type level = &part->region->level[part->depth];
-    return level[-1].span <= level->stride ? level->stride : 0;
+    return !part->depth ? 1 : level[-1].span <= level->stride ? level->stride : 0;
 }
 
 /* Which of the part's repeats meet `window`. */
@@ -89,8 +89,13 @@ static int64_t common_period(const Segment *segment, const Part *part) {
 static bool same_mark(Mark a, Mark b) { return a.value == b.value && (!a.value || a.origin == b.origin); }
 
 static bool same_content(const Segment *a, const Segment *b) {
-    if (a->pattern || b->pattern) return a->pattern == b->pattern && a->mark.origin == b->mark.origin;
-    return same_mark(a->mark, b->mark);
+    if (!a->pattern || !b->pattern) return a->pattern == b->pattern && same_mark(a->mark, b->mark);
+    bool same = a->mark.origin == b->mark.origin && a->pattern->count == b->pattern->count;
+    for (int i = 0; same && a->pattern != b->pattern && i < a->pattern->count; i++) {
+        const Segment *x = &a->pattern->segments[i], *y = &b->pattern->segments[i];
+        same = x->end == y->end && same_content(x, y);
+    }
+    return same;
 }
 
 static int segment_at(const Shadow *shadow, int64_t address) {
@@ -144,6 +149,23 @@ static Segment overlaid(Pool *pool, Segment old, const Part *part, Mark mark, in
     return (Segment){old.end, {0, origin}, pool_copy(pool, &pattern, 1, sizeof pattern)};
 }
 
+/* Writes a pattern out, period by period, if the patterns within it keep in step from one to the next. */
+static bool unroll(Pool *pool, Shadow *shadow, Segment old, Span span) {
+    int64_t period = period_of(old.pattern), origin = old.mark.origin;
+    const Segment *first = old.pattern->segments, *last = first + old.pattern->count - 1;
+    for (const Segment *s = first; s <= last; s++)
+        if (s->pattern && period % period_of(s->pattern)) return false;
+    for (int64_t base = origin + round_down(span.lo - origin, period); base < span.hi; base += period) {
+        for (const Segment *s = first; s <= last; s++) {
+            Segment own = {min64(base + s->end, span.hi), {s->mark.value, s->mark.origin + origin}, s->pattern};
+            if (own.end <= span.lo) continue;
+            replace(pool, shadow, span.lo, own);
+            span.lo = own.end;
+        }
+    }
+    return true;
+}
+
 static void write_part(Pool *pool, Shadow *shadow, const Part *part, Mark mark) {
     Span all = hull_of(part);
     if (!part->depth) {
@@ -156,6 +178,11 @@ static void write_part(Pool *pool, Shadow *shadow, const Part *part, Mark mark) 
         int64_t period = common_period(&old, part);
         if (period && length(span) / 2 > period) {
             replace(pool, shadow, span.lo, overlaid(pool, old, part, mark, span.lo, period));
+            continue;
+        }
+        bool is_coarse = old.pattern && period && period_of(old.pattern) / part_period(part) > old.pattern->count;
+        if (is_coarse && unroll(pool, shadow, old, span)) {
+            span.hi = span.lo;
             continue;
         }
         for (Span k = repeats_in(part, span); k.lo < k.hi; k.lo++) {
@@ -182,10 +209,8 @@ void shadow_move(Pool *pool, Shadow *shadow, int64_t to, int64_t from, int64_t s
 
 static bool holds_part(const Shadow *shadow, const Part *part, Expected expected, int *found);
 
-/* The part repeats as the pattern does, so one period of `span` tells about all of it. */
 static bool pattern_holds(const Segment *segment, const Part *part, Span span, Expected expected, int *found) {
     int64_t period = period_of(segment->pattern), origin = segment->mark.origin;
-    span.hi = min64(span.hi, span.lo + period);
     expected.mark.origin -= origin;
     for (int64_t base = origin + round_down(span.lo - origin, period); base < span.hi; base += period) {
         Span window = {max64(span.lo - base, 0), min64(span.hi - base, period)};
@@ -202,10 +227,12 @@ static bool segment_holds(const Shadow *shadow, int at, const Part *part, Span s
         if (same_mark(segment->mark, expected.mark) || (expected.or_nothing && !segment->mark.value)) return true;
         *found = segment->mark.value;
         if (!part->depth) return false;
-    } else if (!part->depth || common_period(segment, part) == period_of(segment->pattern)) {
-        return pattern_holds(segment, part, span, expected, found);
-    } else if (common_period(segment, part)) {
-        span.hi = span.lo + min64(length(span), common_period(segment, part));
+    } else {
+        /* One common period tells about all of the span. It is walked by the longer of the two periods. */
+        int64_t common = common_period(segment, part);
+        if (common) span.hi = span.lo + min64(length(span), common);
+        if (part_period(part) && part_period(part) <= period_of(segment->pattern))
+            return pattern_holds(segment, part, span, expected, found);
     }
     for (Span k = repeats_in(part, span); k.lo < k.hi; k.lo++) {
         Part repeat = repeat_of(part, k.lo, span);
