@@ -68,7 +68,7 @@ static void read_array(Pool *pool) {
 
 static void read_table(Pool *pool) {
     extern const Command pack_command;
-    char *words[] = {"pack", INPUT, "--effort=1", "--output=/dev/null"};
+    char *words[] = {"pack", INPUT, "--effort=0", "--output=/dev/null"};
     Args args = parse_args(&(Args){pool, &pack_command}, COUNT(words), words);
     pack_command.run(&args);
 }
