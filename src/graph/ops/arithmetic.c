@@ -140,14 +140,13 @@ static Value power(Graph *g, const Call *call) {
 static Value modulo(Graph *g, const Call *call) {
     Value divisor = call->in[1], rest = binary(g, OP_REM, call->in[0], divisor);
     if (attr_int(call, "fmod")) return rest;
-    Value wrapped = add(g, rest, divisor);
     if (!is_float(rest->dtype)) {
         if (!dtypes[rest->dtype].lowest) return rest;
-        return where(g, equals(g, rest, 0), rest,
-                     where(g, below(g, binary(g, OP_XOR, rest, divisor), 0), wrapped, rest));
+        Value is_opposed = below(g, mul(g, clamp(g, divisor, -1, 1), rest), 0);
+        return add(g, mul(g, cast(g, is_opposed, rest->dtype), divisor), rest);
     }
     Value opposed = binary(g, OP_XOR, below(g, rest, 0), below(g, divisor, 0));
-    return where(g, equals(g, rest, 0), times(g, sign(g, divisor), 0), where(g, opposed, wrapped, rest));
+    return where(g, equals(g, rest, 0), times(g, sign(g, divisor), 0), where(g, opposed, add(g, rest, divisor), rest));
 }
 
 /* A count that is negative or too large shifts every bit out. */
