@@ -111,3 +111,11 @@ def test_norms_of_each_type(compute, rng, dtype, columns):
     got = compute({f"y{i}": text for i, text in enumerate(cases)}, inputs, dtype)
     for i, (text, wanted) in enumerate(cases.items()):
         assert relative_error(got[f"y{i}"], wanted) < max(1e-6, ml_dtypes.finfo(dtype).eps / 2), text
+
+
+def test_short_rows_far_from_zero_beside_others(compute, rng):
+    x = (rng.normal(size=(50, 28)) + rng.choice([0, 1e4], (50, 1))).astype("f4")
+    x[7] = 3
+    exact = x.astype("f8") - x.mean(1, "f8", keepdims=True)
+    got = compute({"y": "LayerNormalization(x, gamma)"}, {"x": x, "gamma": np.ones(28, "f4")}, "f4")["y"]
+    np.testing.assert_allclose(got, exact / np.sqrt(exact.var(1, keepdims=True) + 1e-5), atol=1e-4)

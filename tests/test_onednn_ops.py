@@ -169,6 +169,16 @@ def test_a_large_offset_does_not_spoil_a_channels_last_group_norm(check, rng):
     check("GroupNorm", attrs, inputs, forward("GroupNorm", attrs, *inputs)[:1])
 
 
+def test_a_group_norm_whose_strides_are_channels_last(run, tmp_path, rng):
+    shape, attrs = (2, 6, 5, 7), NCX | {"groups": 3}
+    inputs = [random_values(rng, own, "f32") for own in (shape, [6], [6])]
+    wanted = forward("GroupNorm", attrs, *inputs)
+    ins = [tensor(0, shape, stride=[210, 1, 42, 6]), tensor(1, [6]), tensor(2, [6])]
+    outs = [tensor(3 + i, y.shape) for i, y in enumerate(wanted)]
+    got = run_graph(run, tmp_path / "op.json", dict(enumerate(inputs)), graph(op(0, "GroupNorm", ins, outs, **attrs)))
+    assert max(relative_error(got[3 + i], y) for i, y in enumerate(wanted)) <= allowed_error("f32")
+
+
 def finite_differences(kind, attrs, inputs, dy, index):
     step, gradient = 1e-6, np.zeros(inputs[index].shape)
     for at in np.ndindex(gradient.shape):

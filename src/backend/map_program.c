@@ -237,7 +237,8 @@ static void accumulate(Order *o, int at) {
 static void compute(Order *o, int at, bool needs_slot) {
     const Term *terms = o->builder->terms, *term = &terms[at];
     MapStep step = term->step;
-    int n_args = term->n_args, args[] = {term->arg[0], term->arg[1], term->arg[2]};
+    int n_args = term->n_args, args[COUNT(term->arg)];
+    memcpy(args, term->arg, sizeof args);
     if (term->mirror && gain_from_leading(o, args[1]) > gain_from_leading(o, args[0])) {
         SWAP(args[0], args[1]);
         step.code.action = term->mirror;

@@ -18,10 +18,11 @@ typedef struct {
 typedef struct {
     const MapProgram *program;
     Frame frame;
-    Port ports[MAX_INSTRS + 1];
+    Port ports[MAX_INSTRS + 1]; /* the result's is the first */
+    int n_ports;
 } Interpreter;
 
-#define EACH_PORT(port, it) for (Port *port = (it)->ports; port < (it)->ports + (it)->program->n_ports; port++)
+#define EACH_PORT(port, it) for (Port *port = (it)->ports; port < (it)->ports + (it)->n_ports; port++)
 
 /* Fields are set one by one: copying a structure that was just written would wait for all the stores before it. */
 INLINE void set_slot(Slot *slot, void *first, int64_t bundle_bytes, int64_t vector_bytes) {
@@ -153,7 +154,7 @@ static void run_joined(Interpreter *it, int64_t rows, int64_t columns, int64_t j
 static void choose_prefetching(Interpreter *it, int64_t columns) {
     enum { SHORT = 512 };
     it->frame.prefetched = NULL;
-    for (int i = it->program->n_ports - 1; i > 0 && columns <= SHORT; i--) {
+    for (int i = it->n_ports - 1; i > 0 && columns <= SHORT; i--) {
         const Port *port = &it->ports[i];
         if (port->access != IN_PLACE || port->matrix.row_stride <= columns ||
             port->matrix.data == it->ports->matrix.data)
@@ -163,20 +164,25 @@ static void choose_prefetching(Interpreter *it, int64_t columns) {
     }
 }
 
+/* Returns what follows the port's room. */
+INLINE float *add_port(Interpreter *it, const Matrix *m, int64_t columns, float *room) {
+    Port *port = &it->ports[it->n_ports++];
+    port->matrix = (Matrix){m->data, m->row_stride, m->column_stride, m->dtype};
+    port->access = m->column_stride == 1 || columns == 1 ? IN_PLACE : m->column_stride ? STAGED : SPLATTED;
+    port->size = dtypes[m->dtype].bits / 8;
+    port->room = (char *)room;
+    port->row_bytes = port->vector_bytes = 0;
+    return room + it->program->block_lanes;
+}
+
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *scratch) {
     Interpreter it;
     it.program = program;
-    float *next = scratch;
-    for (int i = 0; i < program->n_ports; i++, next += program->block_lanes) {
-        const Matrix *m = i ? &matrices[program->matrices[i]] : out;
-        Port *port = &it.ports[i];
-        port->matrix = (Matrix){m->data, m->row_stride, m->column_stride, m->dtype};
-        port->access = m->column_stride == 1 || columns == 1 ? IN_PLACE : m->column_stride ? STAGED : SPLATTED;
-        port->size = dtypes[m->dtype].bits / 8;
-        port->room = (char *)next;
-    }
-    Slot *slot = it.frame.slots + program->n_ports;
+    it.n_ports = 0;
+    float *next = add_port(&it, out, columns, scratch);
+    for (int i = 1; i < program->n_ports; i++) next = add_port(&it, &matrices[program->matrices[i]], columns, next);
+    Slot *slot = it.frame.slots + it.n_ports;
     for (int i = 0; i < program->n_registers; i++, next += BUNDLE * LANES) set_slot(slot++, next, 0, sizeof(vf32));
     choose_prefetching(&it, columns);
     int64_t joined = rows_to_join(&it, rows, columns);

@@ -10,17 +10,15 @@ kernel_sources = files(
   'pool.c',
   'products.c',
   'ranks.c',
+  'rows.c',
   'sparse_gemm.c',
+  'steps.c',
   'strassen.c',
   'table.c',
   'weights.c',
   'window.c',
   'winograd.c',
 )
-
-# These evaluate long polynomials on several vectors, which GCC interleaves only on request.
-polynomial_sources = files('rows.c', 'steps.c')
-interleaving = cc.get_supported_arguments('-fschedule-insns', '-fsched-pressure')
 
 isa_flags = {'baseline': []}
 # Tuned for no processor, GCC parks pointers in vector registers, where the next tile has to queue for them.
@@ -36,10 +34,7 @@ kernel_flags = ['-ffp-contract=off'] + (get_option('fuzz') ? ['-fno-sanitize=fuz
 # The kernels are vectorised and unrolled by hand, so the compiler's own attempts only cost time. They also fuse
 # their own multiply-adds: a compiler would fuse some copies of a loop only, and bits would depend on the box.
 foreach isa, flags : isa_flags
-  header = '-DISA_HEADER="backend/kernels/isa/@0@.h"'.format(isa)
-  foreach name, part : {'kernels': [kernel_sources, []], 'polynomials': [polynomial_sources, interleaving]}
-    kernels += static_library(name + '_' + isa, part[0], include_directories: includes, pic: true,
-                              gnu_symbol_visibility: 'hidden', override_options: ['optimization=2'],
-                              c_args: flags + kernel_flags + part[1] + [header])
-  endforeach
+  kernels += static_library('kernels_' + isa, kernel_sources, include_directories: includes, pic: true,
+                            gnu_symbol_visibility: 'hidden', override_options: ['optimization=2'],
+                            c_args: flags + kernel_flags + ['-DISA_HEADER="backend/kernels/isa/@0@.h"'.format(isa)])
 endforeach

@@ -1,4 +1,6 @@
 /* Row normalisations. */
+#include "backend/kernels/interleaved.h"
+
 #include "backend/kernels/folds.h"
 
 /* Each pass goes through several rows, so that one row's sum need not wait for another's. */
@@ -68,15 +70,25 @@ INLINE float short_softmax(const float *x, float *y, int count, bool logarithm) 
     return most[0];
 }
 
+/* The start is enough to set the processor's own prefetching going. */
+INLINE void prefetch_row(Dtype dtype, const Normalising *n, int64_t row) {
+    enum { MOST_BYTES = 2048 };
+    const char *x = row_of(dtype, &n->x, row);
+    for (int64_t at = 0, end = min64(n->count * size_of(dtype), MOST_BYTES); at < end; at += CACHE_LINE)
+        __builtin_prefetch(x + at);
+}
+
 INLINE void exponentiate(Dtype dtype, const Normalising *n, Group *group) {
     float *most = n->largest + group->first;
     double sums[ROWS];
     for (int64_t i = 0, row = group->first; i < group->rows; i++, row++)
         most[i] = fold_block((Series){dtype, OP_MAX, PLAIN, row_of(dtype, &n->x, row), any_row_of(&n->y, row)}, 0,
                              n->count)[0];
-    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++)
-        sums[i] =
-            sum_row(dtype, EXPONENTIATED, n, row, n->is_logarithm ? NULL : row_of(SNUG_F32, &n->room, row), most[i]);
+    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++) {
+        float *weights = n->is_logarithm ? NULL : row_of(SNUG_F32, &n->room, row);
+        prefetch_row(dtype, n, row + group->rows);
+        sums[i] = sum_row(dtype, EXPONENTIATED, n, row, weights, most[i]);
+    }
     for (int64_t i = 0, row = group->first; i < group->rows; i++, row++) {
         group->scales[i] = n->is_logarithm ? 1 : (float)(1 / sums[i]);
         if (!n->is_logarithm) continue;
@@ -143,15 +155,22 @@ INLINE vf32 mean_deviation(const ShortRows *s, int parts, bool squared) {
     return sum_each(sums) * (1 / (float)((s->vectors - 1) * LANES + s->last));
 }
 
-/* The second part of the mean takes out the rounding error of the first. */
+/* The second part of the mean takes out the rounding error of the first, where the mean dwarfs the spread. */
+INLINE vf32 find_variances(ShortRows *s, bool centres) {
+    if (!centres) return mean_deviation(s, 0, true);
+    vf32 means = mean_deviation(s, 0, false);
+    store(s->coarse, means);
+    vf32 variances = mean_deviation(s, 1, true);
+    vi32 is_dwarfed = (means * means > variances) & (variances > 0);
+    if (!nonzero_lanes((vf32)is_dwarfed)) return variances;
+    store(s->fine, blend(is_dwarfed, mean_deviation(s, 1, false), splat(0)));
+    return mean_deviation(s, 2, true);
+}
+
 INLINE void standardise_short(ShortRows s, const Normalising *n, float *y, int parts) {
     const float *gamma = n->gamma, *beta = n->beta;
     float scales[LANES];
-    if (parts) {
-        store(s.coarse, mean_deviation(&s, 0, false));
-        store(s.fine, mean_deviation(&s, 1, false));
-    }
-    store(scales, 1 / vsqrt(mean_deviation(&s, parts, true) + n->epsilon));
+    store(scales, 1 / vsqrt(find_variances(&s, parts) + n->epsilon));
     for (int64_t i = 0, stride = n->y.row_stride; i < s.rows; i++, y += stride) {
         UNROLL for (int j = 0; j < s.vectors; j++) {
             int count = j == s.vectors - 1 ? s.last : LANES;

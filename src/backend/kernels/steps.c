@@ -1,8 +1,9 @@
 /* The steps of the elementwise interpreter. Each is a function that gets the accumulator as its arguments and ends by
  * calling the next, which compiles to a jump. So values stay in registers, as they would in a generated loop. */
-#include "backend/kernels/steps.h"
+#include "backend/kernels/interleaved.h"
 
 #include "backend/kernels/operations.h"
+#include "backend/kernels/steps.h"
 
 typedef struct {
     char *at;
