@@ -29,7 +29,7 @@ static Wire *view(Sketch *s, Wire *x, Shape shape) { return OP(s, "Reshape", x, 
 
 /* A step of the given size that needs no scratch, cannot work in place and is fused with nothing. */
 static Wire *opaque(Sketch *s, Wire *x, int units) {
-    Wire *rows = OP(s, "Expand", sketch_ints(s, SHAPE(0)), sketch_ints(s, SHAPE(2 * units)));
+    Wire *rows = OP(s, "Tile", sketch_ints(s, SHAPE(0, 1)), sketch_ints(s, SHAPE(units)));
     return OP(s, "Gather", x, rows);
 }
 

@@ -132,3 +132,13 @@ def test_what_is_read_elsewhere_stays_whole(onnx_file, run, rng):
     inputs = {"x": normal(rng, 1, ROWS, WIDTH)}
     got, wanted = run(path, inputs), ReferenceEvaluator(onnx.load(path)).run(None, inputs)
     assert max(relative_error(got[name], value) for name, value in zip("yb", wanted, strict=True)) < 1e-5
+
+
+@pytest.mark.parametrize("last", [1, 0], ids=["one row", "two rows"])
+def test_a_row_that_constants_pick_throughout_is_kept_once(onnx_file, run, snug, rng, last):
+    table, rows, x = normal(rng, 2, 64), np.array([1] * 99 + [last]), normal(rng, 100, 64)
+    body = "g (float[100, 64] x) => (float[] y) { picked = Gather(table, rows) y = Add(x, picked) }"
+    path = onnx_file(body, table=table, rows=rows)
+    assert np.array_equal(run(path, {"x": x})["y"], x + table[rows])
+    kept = json.loads(snug("dump", path, "--format", "json").stdout)["persistent_bytes"]
+    assert kept == (table[0] if last else x).nbytes
