@@ -134,12 +134,12 @@ LINES = """g (float[3,301] x, int64[3,50] at, float[3,50] u) => (float[3,301] su
     picked = GatherElements<axis = 1>(x, at) soft = LogSoftmax(x) best = ArgMax<axis = 1>(x) }"""
 
 
-def test_steps_on_lines(run, snug, onnx_file, rng):
+def test_steps_on_lines(run, snug, onnx_file, rng, tmp_path):
     x = {"x": rng.integers(0, 99, (3, 301)), "at": rng.integers(-9, 9, (3, 50)), "u": rng.normal(size=(3, 50))}
     got, want = (run(onnx_file(LINES), x, "--device", device) for device in ("cuda", "cpu"))
     for name, values in want.items():
         np.testing.assert_allclose(got[name], values, rtol=1e-5, atol=1e-5, err_msg=name)
-    np.save("{}/wild.npy".format(onnx_file(LINES).parent), x["at"] + 300)
+    np.save(tmp_path / "wild.npy", x["at"] + 300)
     assert "out of range" in snug("run", "model.onnx", "--input", "at=wild.npy", "--device", "cuda", status=1).stderr
 
 

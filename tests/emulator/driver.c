@@ -215,7 +215,8 @@ CUresult cuGraphExecUpdate(CUgraphExec executable, CUgraph graph, CUgraphExecUpd
 }
 
 CUresult cuGraphInstantiate(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
-    return cuGraphExecUpdate(*executable = calloc(1, sizeof *graph), graph, NULL);
+    CUgraph empty = calloc(1, sizeof *empty);
+    return cuGraphExecUpdate(*executable = (CUgraphExec)empty, graph, NULL);
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) { return cuGraphDestroy((CUgraph)executable); }

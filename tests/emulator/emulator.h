@@ -32,8 +32,8 @@ void begin_copy(char *to, const void *from, int bytes, int is_real);
 void group_copies(void);
 void finish_copies(int left);
 
-/* `types` and `flags` are the instruction's own text. */
-void emulate_mma(const char *types, void *sums, const Post *operands);
+/* The strings are parts of the instruction's own text. */
+void emulate_mma(const char *text, void *sums, const Post *lanes);
 void begin_wgmma(const char *types, const char *flags, int columns, void *sums, unsigned long long a,
                  unsigned long long b, int adds);
 void group_products(void);

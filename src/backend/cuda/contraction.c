@@ -238,7 +238,7 @@ Contractions contractions_of(const Script *script, const Work *work) {
                                            : of_weight_gradient(node, work));
         return found;
     }
-    ClassRuns axes[MAX_SPATIAL];
+    ClassRuns axes[MAX_SPATIAL] = {0};
     Box all = {.rank = node->shape.rank - 2};
     for (int axis = 0; axis < all.rank; axis++)
         all.axis[axis].hi = (axes[axis] = classes_of(script->pool, node, axis)).count;

@@ -88,8 +88,10 @@ static CUresult record(const GpuProgram *p, Stretch stretch, CUgraphExec *execut
 static CUresult find_replay(GpuProgram *p, CUgraphExec *graph) {
     size_t bytes = (p->n_ports + 1) * sizeof(char *);
     Replay *found = p->replays, *oldest = found;
-    for (; found < p->replays + REPLAYS && (!found->last_use || memcmp(found->addresses, p->addresses, bytes)); found++)
+    for (; found < p->replays + REPLAYS; found++) {
+        if (found->last_use && !memcmp(found->addresses, p->addresses, bytes)) break;
         if (found->last_use < oldest->last_use) oldest = found;
+    }
     if (found == p->replays + REPLAYS) {
         (found = oldest)->last_use = 0;
         TRY(record(p, all_launches(p), &found->graph));
