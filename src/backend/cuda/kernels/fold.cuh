@@ -31,7 +31,7 @@ INLINE void fold_term(const Arguments &arguments, const Spot &spot, bool exists,
         if (MULTIPLIES)
             folds[i].value = multiply_add<Value>(terms[i], factors[i], folds[i].value);
         else
-            folds[i] = merge(folds[i], {Value(terms[i]), spot.b});
+            folds[i] = merge(folds[i], {Value(terms[i]), spot.b + i * B_STEP});
     }
 }
 
