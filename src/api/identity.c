@@ -31,7 +31,7 @@ static uint64_t mix_reader(uint64_t hash, const Node *reader) {
 }
 
 static uint64_t mix_expr(uint64_t hash, const Expr *expr) {
-    for (const Instr *instr = expr->instrs; instr < expr->instrs + expr->count; instr++)
+    for (const Instr *instr = expr->instrs; instr && instr < expr->instrs + expr->count; instr++)
         hash = MIX(hash, instr->op, instr->dtype, instr->arg[0], instr->arg[1], instr->arg[2], instr->imm.i);
     return hash;
 }

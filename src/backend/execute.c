@@ -81,7 +81,7 @@ static void run_thread(Team *team, const Block *block, int thread, int threads) 
     Stopwatch watch = {thread ? NULL : x->seconds, x->seconds ? seconds_now() : 0};
     int64_t arrivals = 0;
     int lanes_before = 0;
-    for (const Stage *stage = block->stages; stage < block->stages + block->n_stages; stage++) {
+    for (const Stage *stage = block->stages; stage && stage < block->stages + block->n_stages; stage++) {
         for (const Phase *phase = stage->phases; phase < stage->phases + stage->n_phases; phase++) {
             if (threads > 1 && lanes_before && max64(lanes_before, phase->n_lanes) > 1) {
                 wait_for_team(team, arrivals += threads);
