@@ -115,3 +115,17 @@ def test_blas_is_not_given_rows_that_repeat_or_run_backwards(evaluate, rng, step
     got = evaluate(body, "--solver", "im2col", x=x, W=weights, **{name: np.int64(v) for name, v in lists.items()})
     rows = np.broadcast_to(x[0, ::-1], (9, 5)).astype(float)
     assert relative_error(got[0], weights[:, :, 0] @ rows.T) < 1e-6
+
+
+@pytest.mark.parametrize("bound", [2**23, 2**26])
+def test_s64_quotients_are_exact_beside_multiples(evaluate, rng, bound):
+    b = (2 ** rng.uniform(0, 22, 4000)).astype(np.int64)
+    a = np.maximum(rng.integers(bound, size=b.shape) // b * b - rng.integers(2, size=b.shape), 0)
+    assert np.array_equal(evaluate("y = Div(a, b)", a=a, b=b), a // b)
+    assert np.array_equal(evaluate("y = Mod<fmod = 1>(a, b)", a=a, b=b), a % b)
+
+
+def test_s64_comparisons_hold_where_differences_overflow(evaluate):
+    a, b = np.meshgrid(*[np.int64([-(2**63), 1 - 2**63, -(2**32), -1, 0, 1, 2**32, 2**63 - 2, 2**63 - 1])] * 2)
+    for op, wanted in {"Less": a < b, "LessOrEqual": a <= b, "Equal": a == b}.items():
+        assert np.array_equal(evaluate(f"y = {op}(a, b)", a=a, b=b), wanted)

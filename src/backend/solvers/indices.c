@@ -2,12 +2,12 @@
  * them, so fuse() leaves each operation alone, and it runs here as a plain loop over a block of a row. */
 #include "backend/walk.h"
 
-enum { BLOCK = 256, MOST_INSTRS = 4 };
+enum { BLOCK = 512, MOST_INSTRS = 4 };
 
 typedef Number Lanes[BLOCK];
 
-#define EACH_LANE(statement)                         \
-    for (int64_t j = 0; j < count; j++) (statement); \
+#define EACH_LANE(statement)                                                \
+    _Pragma("GCC unroll 4") for (int64_t j = 0; j < count; j++)(statement); \
     break
 
 /* NULL unless the numbers lie there as they would in a block. */
@@ -37,12 +37,13 @@ static const Number *fetch(const Tensor *t, const Shape *at, int64_t count, Numb
 }
 
 static inline void store_lanes(const Tensor *t, int64_t at, int64_t step, int64_t count, const Number *x) {
+    void *data = t->data; /* which a stored byte could otherwise change, for all the compiler knows */
     switch (t->dtype) {
     case SNUG_S64:
-    case SNUG_F64: EACH_LANE(((Number *)t->data)[at + j * step] = x[j]);
-    case SNUG_S32: EACH_LANE(((int32_t *)t->data)[at + j * step] = (int32_t)x[j].i);
-    case SNUG_F32: EACH_LANE(((float *)t->data)[at + j * step] = (float)x[j].f);
-    default: EACH_LANE(((uint8_t *)t->data)[at + j * step] = (uint8_t)x[j].i);
+    case SNUG_F64: EACH_LANE(((Number *)data)[at + j * step] = x[j]);
+    case SNUG_S32: EACH_LANE(((int32_t *)data)[at + j * step] = (int32_t)x[j].i);
+    case SNUG_F32: EACH_LANE(((float *)data)[at + j * step] = (float)x[j].f);
+    default: EACH_LANE(((uint8_t *)data)[at + j * step] = (uint8_t)x[j].i);
     }
 }
 
@@ -79,7 +80,34 @@ static bool on_doubles(Opcode op, const Number *a, const Number *b, const Number
     return true;
 }
 
+/* Whether every a is from 0 and every b from 1, and all are so small that floats give the whole part of a / b. */
+static bool divide_as_floats(const Number *a, const Number *b, int64_t count) {
+    uint64_t bits = 0;
+    for (int64_t j = 0; j < count; j++) bits |= (uint64_t)a[j].i | ((uint64_t)b[j].i - 1);
+    return bits < 1 << 23;
+}
+
+static int32_t small_quotient(Number a, Number b) { return (int32_t)((float)(int32_t)a.i / (float)(int32_t)b.i); }
+
+/* The sign of a - b, set right where that overflows. Unlike a comparison of 64 bits, any vector unit can do it. */
+static int64_t is_less(Number a, Number b) {
+    uint64_t x = a.i, y = b.i, difference = x - y;
+    return (int64_t)((difference ^ ((x ^ y) & (difference ^ x))) >> 63);
+}
+
+static int64_t is_equal(Number a, Number b) {
+    uint64_t difference = a.i ^ b.i;
+    return (int64_t)((~difference & (difference - 1)) >> 63);
+}
+
 static bool on_integers(Opcode op, const Number *a, const Number *b, const Number *c, int64_t count, Number *y) {
+    if ((op == OP_DIV || op == OP_REM) && divide_as_floats(a, b, count)) {
+        switch (op) {
+        case OP_DIV: EACH_LANE(y[j].i = (uint32_t)small_quotient(a[j], b[j]));
+        default: EACH_LANE(y[j].i = (uint32_t)((int32_t)a[j].i - small_quotient(a[j], b[j]) * (int32_t)b[j].i));
+        }
+        return true;
+    }
     switch (op) {
     case OP_NEG: EACH_LANE(y[j].i = (int64_t)(0 - (uint64_t)a[j].i));
     case OP_ABS: EACH_LANE(y[j].i = a[j].i < 0 ? (int64_t)(0 - (uint64_t)a[j].i) : a[j].i);
@@ -93,9 +121,9 @@ static bool on_integers(Opcode op, const Number *a, const Number *b, const Numbe
     case OP_AND: EACH_LANE(y[j].i = a[j].i & b[j].i);
     case OP_OR: EACH_LANE(y[j].i = a[j].i | b[j].i);
     case OP_XOR: EACH_LANE(y[j].i = a[j].i ^ b[j].i);
-    case OP_EQUAL: EACH_LANE(y[j].i = a[j].i == b[j].i);
-    case OP_LESS: EACH_LANE(y[j].i = a[j].i < b[j].i);
-    case OP_LESS_EQUAL: EACH_LANE(y[j].i = a[j].i <= b[j].i);
+    case OP_EQUAL: EACH_LANE(y[j].i = is_equal(a[j], b[j]));
+    case OP_LESS: EACH_LANE(y[j].i = is_less(a[j], b[j]));
+    case OP_LESS_EQUAL: EACH_LANE(y[j].i = is_less(b[j], a[j]) ^ 1);
     case OP_SELECT: EACH_LANE(y[j] = a[j].i ? b[j] : c[j]);
     default: return false;
     }
