@@ -76,6 +76,21 @@ def test_strassen_picks_exactly(multiply, rng):
     assert np.array_equal(multiply(x, picks, *STRASSEN), x @ picks)
 
 
+def test_products_with_the_same_weights_share_one_pack(onnx_file, run, snug, rng):
+    """The halves of w, and the transpose of one, have the same source and shape but must not share."""
+    x, w = normal(rng, 3, 64), normal(rng, 128, 64, scale=0.125)
+    left, right = np.split(w.astype(np.float64), 2)
+    order = "abtabtabt"
+    body = "a, b = Split<num_outputs = 2>(w) t = Transpose(a) h0 = Identity(x) "
+    body += " ".join(f"p{i} = MatMul(h{i}, {name}) h{i + 1} = Tanh(p{i})" for i, name in enumerate(order))
+    path = onnx_file(f"g (float[3, 64] x) => (float[] h{len(order)}) {{ {body} }}", w=w)
+    wanted = x
+    for name in order:
+        wanted = np.tanh(wanted @ {"a": left, "b": right, "t": left.T}[name])
+    assert relative_error(run(path, {"x": x})[f"h{len(order)}"], wanted) < 1e-5
+    assert json.loads(snug("dump", path, "--format", "json").stdout)["persistent_bytes"] < 2 * w.nbytes
+
+
 ROWS, WIDTH = 50, 768
 HEADS = "{0}2 = Reshape({0}1, heads) {0} = Transpose<perm = [0, 2, 1, 3]>({0}2)"
 ROTATED = """{0}a, {0}b = Split<axis = -1, num_outputs = 2>({0}) {0}n = Neg({0}b) {0}r = Concat<axis = -1>({0}n, {0}a)
