@@ -82,13 +82,14 @@ static Value house_parts(Graph *g, Value node, void *context) {
     Facts *facts = context;
     if (node->prim != PRIM_CONCAT) return KEEP;
     Value *parts = pool_copy(g->pool, node->in, node->n_in, sizeof(Value));
+    bool is_output = facts[node->id].housed; /* whose memory is there all the time */
     int latest = 0;
     for (int i = 0; i < node->n_in; i++) latest = (int)max64(latest, parts[i]->id);
     for (int i = 0; i < node->n_in; i++) {
         Value part = parts[i];
         Facts *known = &facts[part->id];
         if (is_computed(part) && part->constant == node->constant && !known->housed && !known->reshaped &&
-            !waits_long(part, latest, facts)) {
+            (is_output || !waits_long(part, latest, facts))) {
             known->housed = true;
         } else {
             parts[i] = copy(g, part);

@@ -153,7 +153,10 @@ static bool has_short_runs(const Node *node) {
 }
 
 static const char *propose_strassen(const Problem *problem, Proposal *proposal) {
-    if (has_short_runs(problem->node)) return "has its rows in short runs";
+    enum { FEWEST_ROWS = 4 }; /* two pairs, below which matching them costs more than it saves */
+    const Node *node = problem->node;
+    if (volume(&node->shape) / FEWEST_ROWS < last_extent(node)) return "has too few rows";
+    if (has_short_runs(node)) return "has its rows in short runs";
     return offer_matmul(problem, offer_strassen_pack, proposal);
 }
 

@@ -113,7 +113,9 @@ static Value run_layer(Graph *g, Layer *layer, Value x, bool backwards) {
         (kind == SIMPLE ? simple_step
          : kind == GRU  ? gru_step
                         : lstm_step)(g, layer, drop_axes(g, slice(g, inputs, 0, t, 1, 1), 1));
-        outputs[t] = with_rank(g, layer->hidden, 4);
+        /* A state is computed in its place in the result, but a view is copied there. That lets the several maps and
+         * products of gated steps form chains, in which each thread keeps to its own sequences. */
+        outputs[t] = kind == SIMPLE ? layer->hidden : with_rank(g, layer->hidden, 4);
         if (!lengths) continue;
         Value is_running = above(g, along(g, lengths, layer->hidden, 0), (double)t);
         outputs[t] = keep_if(g, is_running, outputs[t], 0);
@@ -125,7 +127,7 @@ static Value run_layer(Graph *g, Layer *layer, Value x, bool backwards) {
         layer->hidden = keep_if(g, has_run, layer->hidden, 0);
         layer->cell = keep_if(g, has_run, layer->cell, 0);
     }
-    return concat(g, outputs, (int)steps, 0);
+    return reshape(g, concat(g, outputs, (int)steps, 0), SHAPE(steps, 1, extent_of(x, 1), layer->width));
 }
 
 static Value recurrent(Graph *g, const Call *call) {
