@@ -199,9 +199,11 @@ static Value gelu_backward(Graph *g, const Call *call) {
 
 static Value prelu_backward(Graph *g, const Call *call) {
     Value x = call->in[0], slope = slope_of(g, call), dy = incoming(g, call);
+    /* This comes first, so that memory is read and written at once, and the sum finds x and dy in cache. */
+    Value dx = where(g, above(g, x, 0), dy, mul(g, dy, slope));
     Value dslope = sum_to_shape(g, mul(g, dy, clamp(g, x, -INFINITY, 0)), &slope->shape);
     call->out[1] = reshape(g, dslope, call->in[1]->shape);
-    return where(g, above(g, x, 0), dy, mul(g, dy, slope));
+    return dx;
 }
 
 #define ALPHA ATTR("alpha", FLOAT, REQUIRED)
