@@ -238,6 +238,7 @@ static Value shared_pack(Graph *g, const Node *node, const Proposal *proposal, S
     memcpy(key.strides, weights->strides.dim, weights->shape.rank * sizeof *key.strides);
     memcpy(key.packed, proposal->packed.dim, proposal->packed.rank * sizeof *key.packed);
     SharedPack *shared;
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): it cannot follow the bytes of a number */
     HASH_FIND(hh, *table, &key, sizeof key, shared);
     if (shared) return shared->pack;
     shared = pool_copy(pool, &(SharedPack){key, add_pack(g, node, proposal)}, 1, sizeof *shared);
