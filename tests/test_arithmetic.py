@@ -129,3 +129,9 @@ def test_s64_comparisons_hold_where_differences_overflow(evaluate):
     a, b = np.meshgrid(*[np.int64([-(2**63), 1 - 2**63, -(2**32), -1, 0, 1, 2**32, 2**63 - 2, 2**63 - 1])] * 2)
     for op, wanted in {"Less": a < b, "LessOrEqual": a <= b, "Equal": a == b}.items():
         assert np.array_equal(evaluate(f"y = {op}(a, b)", a=a, b=b), wanted)
+
+
+@pytest.mark.parametrize("largest", [2**31 - 1, 2**31, 2**40])
+def test_floats_truncate_to_s64_on_both_sides_of_s32s_range(evaluate, largest):
+    x = np.float64([0.9, -0.9, -7.5, largest - 0.5, largest, -largest])
+    assert np.array_equal(evaluate("y = Cast<to=7>(x)", x=x), x.astype(np.int64))

@@ -47,9 +47,21 @@ static inline void store_lanes(const Tensor *t, int64_t at, int64_t step, int64_
     }
 }
 
+/* Whether all are numbers that s32 can hold, to which vectors convert. The bits of magnitudes are in their order. */
+static bool fit_s32(const Number *x, int64_t count) {
+    const Number bound = {.f = INT32_MAX};
+    int64_t excess = 0;
+    for (int64_t j = 0; j < count; j++) excess |= bound.i - (x[j].i & INT64_MAX);
+    return excess >= 0;
+}
+
 /* Returns x itself if storing it converts it. */
 static const Number *convert_lanes(Dtype to, Dtype from, const Number *x, int64_t count, Number *y) {
     if (is_float(from) == is_float(to) && to != SNUG_BOOLEAN) return x;
+    if (is_float(from) && to == SNUG_S64 && fit_s32(x, count)) {
+        for (int64_t j = 0; j < count; j++) y[j].i = (int32_t)x[j].f;
+        return y;
+    }
     switch (is_float(from) && to != SNUG_S64 ? SNUG_UNDEFINED : to) {
     case SNUG_S64: EACH_LANE(y[j].i = fabs(x[j].f) < 0x1p63 ? (int64_t)x[j].f : convert_number(to, from, x[j]).i);
     case SNUG_BOOLEAN: EACH_LANE(y[j].i = x[j].i != 0);
