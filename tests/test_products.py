@@ -157,3 +157,14 @@ def test_a_row_that_constants_pick_throughout_is_kept_once(onnx_file, run, snug,
     assert np.array_equal(run(path, {"x": x})["y"], x + table[rows])
     kept = json.loads(snug("dump", path, "--format", "json").stdout)["persistent_bytes"]
     assert kept == (table[0] if last else x).nbytes
+
+
+def test_a_weight_that_many_steps_read_is_kept_once(run, snug, onnx_file, rng):
+    w, x = rng.normal(size=(2, 96, 96)).astype(np.float32) / 10, rng.normal(size=(20, 96)).astype(np.float32)
+    steps = " ".join(f"p{i} = MatMul(h{i}, {'uv'[i % 2]}) h{i + 1} = Tanh(p{i})" for i in range(12))
+    model = onnx_file(f"g (float[20,96] h0) => (float[20,96] h12) {{ {steps} }}", u=w[0], v=w[1])
+    assert json.loads(snug("dump", model, "--format", "json").stdout)["persistent_bytes"] < 1.5 * w.nbytes
+    wanted = x.astype(float)
+    for i in range(12):
+        wanted = np.tanh(wanted @ w[i % 2])
+    assert relative_error(run(model, {"h0": x})["h12"], wanted) < 1e-5

@@ -1,7 +1,9 @@
 #include "api/identity.h"
 
 static uint64_t mix_literal(uint64_t hash, const Node *node, const Model *model) {
-    for (int i = 0; i < model->n_files; i++) {
+    enum { SMALL = 256 };
+    if (!model && node_bytes(node) > SMALL) return MIX(hash, (int64_t)(uintptr_t)node->data);
+    for (int i = 0; model && i < model->n_files; i++) {
         uintptr_t offset = (uintptr_t)node->data - (uintptr_t)model->files[i].data;
         if (offset < model->files[i].size) return MIX(hash, i, (int64_t)offset);
     }
@@ -39,6 +41,8 @@ static uint64_t mix_expr(uint64_t hash, const Expr *expr) {
 /* Every primitive is listed, so that the compiler misses a new one. */
 static uint64_t mix_parameters(uint64_t hash, const Node *node, const Node *reader, const Model *model) {
     switch (node->prim) {
+    case PRIM_INPUT: return MIX(hash, node->port);
+    case PRIM_ATTENTION: return MIX(hash, node->id);
     case PRIM_CONSTANT: return mix_literal(hash, node, model);
     case PRIM_TRANSPOSE: return mix_shape(hash, node->order);
     case PRIM_SLICE: return MIX(hash, node->slice.axis, node->slice.start, node->slice.step);
@@ -57,8 +61,6 @@ static uint64_t mix_parameters(uint64_t hash, const Node *node, const Node *read
     case PRIM_BROADCAST:
     case PRIM_MAP:
     case PRIM_MATMUL:
-    case PRIM_INPUT: /* these are never constants here */
-    case PRIM_ATTENTION:
     case PRIM_COUNT: break;
     }
     return hash;

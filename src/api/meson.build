@@ -4,6 +4,7 @@ sources += files(
   'dump.c',
   'graph.c',
   'identity.c',
+  'merge.c',
   'overlap.c',
   'limits.c',
   'pipeline.c',

@@ -1,5 +1,6 @@
 #include "api/pipeline.h"
 
+#include "api/identity.h"
 #include "backend/tuning_keys.h"
 #include "passes/passes.h"
 
@@ -36,6 +37,7 @@ static const struct {
     {"solvers", .choose = choose_solvers},
     {"constants", own_constants},
     {"operands", .choose = choose_solvers}, /* for the copies that the last two added */
+    {"merge", merge_constants},
 };
 
 Graph *lower(Pool *pool, Source source, const Preferences *preferences, const char *last_pass) {
