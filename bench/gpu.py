@@ -122,7 +122,7 @@ def time_resnet(snug: Snug, name: str, path: Path) -> None:
     print(f"{name}: PyTorch {peer:.0f} us, error {peer_error:.1e}; snug's error {error_of(snug, path):.1e}")
     for tuned in (False, True):
         if tuned:
-            snug("tune", path, tuned=True)
+            snug("tune", path, "--input", f"x={path.with_suffix('.x.npy')}", tuned=True)
         own = json.loads(snug("bench", path, "--json", "--input", f"x={path.with_suffix('.x.npy')}", tuned=tuned))
         microseconds, arena = 1e3 * own["median_ms"], own["arena_bytes"] / 2**20
         print(f"  {'tuned' if tuned else 'untuned'} {microseconds:.0f} us, {peer / microseconds:.2f}x, {arena:.1f} MiB")
@@ -134,7 +134,7 @@ def main() -> None:
     parser.add_argument("--snug", default="build/tools/snug")
     parser.add_argument("--models", type=Path, default=Path.home() / ".cache/snug-cuda-models")
     options = parser.parse_args()
-    names = [*RESNETS] * ("resnet" in options.parts) + NETWORKS * ("answers" in options.parts)
+    names = NETWORKS * ("answers" in options.parts) + [*RESNETS] * ("resnet" in options.parts)
     options.models.mkdir(parents=True, exist_ok=True)
     missing = [name for name in names if not (options.models / f"{name}.onnx").exists()]
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as workers:

@@ -71,7 +71,7 @@ static void time_steps(Pool *pool, const Tuning *t, snug_program *program) {
     const void *const *inputs = t->inputs ? t->inputs : (const void *const *)zeroed_ports(pool, g->inputs, g->n_inputs);
     void **outputs = zeroed_ports(pool, g->outputs, g->n_outputs);
     if (program->has_constant_inputs) bind_constants(pool, program, inputs);
-    double *seconds = NEW(pool, double, g->n_nodes), deadline = seconds_now() + 0.2;
+    double *seconds = NEW(pool, double, g->n_nodes), deadline = seconds_now() + (program->gpu ? 0 : 0.2);
     for (int run = 0; run < MOST_RUNS && (run < FEWEST_RUNS || seconds_now() < deadline); run++) {
         snug_error error;
         memset(seconds, 0, g->n_nodes * sizeof *seconds);

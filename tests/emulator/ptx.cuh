@@ -26,6 +26,7 @@
 UNARY(fabs) UNARY(rint) UNARY(floor) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(sin) UNARY(cos)
 UNARY(tanh) UNARY(erf) UNARY(erfc) BINARY(fmin) BINARY(fmax) BINARY(fmod) BINARY(pow)
 #define fabsf __builtin_fabsf
+#define copysignf __builtin_copysignf
 #define fminf __builtin_fminf
 #define rintf __builtin_rintf
 #define ldexpf __builtin_ldexpf
@@ -52,4 +53,5 @@ INLINE unsigned __shfl_xor_sync(unsigned, unsigned x, int distance) {
 INLINE float widen_f16(unsigned short bits) { return decode_f16(bits); }
 INLINE unsigned short round_to_f16(float x) { return encode_f16(x); }
 INLINE unsigned short round_to_bf16(float x) { return encode_bf16(x); }
+INLINE unsigned round_to_tf32(float x) { return x == x ? (__float_as_uint(x) + 0x1000) & 0xffffe000 : 0x7fffe000; }
 INLINE void await_previous_kernel() {}

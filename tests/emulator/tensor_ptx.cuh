@@ -3,9 +3,8 @@
 
 INLINE char *shared_memory() { return block_memory; }
 INLINE uint32 shared_address(const char *place) { return place - block_memory; }
-INLINE uint32 round_to_tf32(float x) { return x == x ? (__float_as_uint(x) + 0x1000) & 0xffffe000 : 0x7fffe000; }
 
-template <int BYTES> INLINE void start_copy(char *to, const void *from, bool is_real) {
+template <int BYTES, bool> INLINE void start_copy(char *to, const void *from, bool is_real) {
     begin_copy(to, from, BYTES, is_real);
 }
 

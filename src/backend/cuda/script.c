@@ -99,15 +99,11 @@ static double bytes_in(const Operand *x) {
     return (double)bytes_of(x->dtype, min64(volume(&x->shape), span_of(&x->shape, &x->strides)));
 }
 
-double work_seconds(const Device *device, const Work *work, double arithmetic) {
-    const double launching = 2e-6, reachable = 0.85;
+void add_seconds(Script *script, const Work *work, double arithmetic) {
+    const double reachable = 0.69;
     double bytes = bytes_in(&work->out);
     for (int i = 0; i < work->n_in; i++) bytes += bytes_in(&work->in[i]);
-    return launching + overlapped(arithmetic, bytes / (reachable * device->bandwidth));
-}
-
-void add_seconds(Script *script, const Work *work, double arithmetic) {
-    script->seconds += work_seconds(script->device, work, arithmetic);
+    script->seconds += LAUNCH_SECONDS + overlapped(arithmetic, bytes / (reachable * script->device->bandwidth));
 }
 
 void add_launch(Script *script, const Work *work, Launch launch) {

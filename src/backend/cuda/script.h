@@ -21,6 +21,7 @@ typedef struct {
     int alignment;        /* of its first element, in bytes, up to WIDEST_ACCESS */
     bool starts_odd;      /* in the upper half of a byte */
     bool is_constant;
+    bool is_tf32;  /* f32 that is rounded so when it is stored */
     bool may_move; /* in a draft: the planner may yet change its strides and alignment */
 } Operand;
 
@@ -91,9 +92,10 @@ void order_weights(Script *script, Shape order);
 
 bool is_in_order(const Operand *x, const Shape *order); /* densely, and aligned for the widest access */
 
+#define LAUNCH_SECONDS 1.3e-6
+
 /* Counts a launch's time: the longer of its arithmetic and of moving the work's operands. */
 void add_seconds(Script *script, const Work *work, double arithmetic);
-double work_seconds(const Device *device, const Work *work, double arithmetic);
 
 void add_launch(Script *script, const Work *work, Launch launch);
 

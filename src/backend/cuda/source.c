@@ -59,7 +59,8 @@ static void write_tensor(Kernel *k, int index, int axis, int width) {
     bool is_out = index == work->n_in;
     const Operand *x = is_out ? &work->out : &work->in[index];
     is_out ? put(k, "using Out") : put(k, "using In%d", index);
-    put(k, " = Tensor<%d, %s, %d, %d", index, dtypes[x->dtype].name, x->starts_odd, is_packed(x, axis, width));
+    put(k, " = Tensor<%d, %s, %d, %d", index, x->is_tf32 ? "tf32" : dtypes[x->dtype].name, x->starts_odd,
+        is_packed(x, axis, width));
     for (int i = 0; i < work->out.shape.rank; i++)
         put(k, ", %lld", i < x->shape.rank ? noted(k, x->strides.dim[i]) : 0);
     say(k, ", %lld>;", is_out ? noted(k, work->slab_stride) : 0);

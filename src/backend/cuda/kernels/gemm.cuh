@@ -4,7 +4,7 @@
 #include "products.cuh"
 
 constexpr int SLOT_BYTES = Tile<Left>::BYTES + Tile<Right>::BYTES, AHEAD = SLOTS - 1 - PENDING;
-constexpr bool COPIES = Loader<Left>::IS_COPIED || Loader<Right>::IS_COPIED;
+constexpr bool COPIES = Left::IS_COPIED || Right::IS_COPIED, FETCHES = !Left::IS_COPIED || !Right::IS_COPIED;
 constexpr Index STAGES = ceil_div<Index>(DEPTH, Tile<Left>::STAGE_DEPTH);
 
 INLINE char *left_tile(int slot) { return shared_memory() + slot * SLOT_BYTES; }
@@ -23,54 +23,81 @@ INLINE Corner own_corner() {
             Index(blockIdx.x % ACROSS) * COLUMNS};
 }
 
-INLINE void sum_depth(const Arguments &arguments, const Corner &corner, Sums &totals) {
-    Index split = SPLITS > 1 ? blockIdx.y : 0, first = int64(split) * STAGES / SPLITS;
-    Index count = int64(split + 1) * STAGES / SPLITS - first;
-    Loader<Left> left(corner.batch, corner.row);
-    Loader<Right> right(corner.batch, corner.column);
-    auto fetch = [&](Index stage) {
-        if (stage >= count) return;
-        left.fetch(arguments, first + stage);
-        right.fetch(arguments, first + stage);
-    };
-    auto put = [&](Index stage, int slot) {
-        if (stage >= count) return;
-        left.put(left_tile(slot));
-        right.put(right_tile(slot));
-        if (!COPIES) publish_stores(); /* before the next loads, which it would wait for */
-    };
+/* Feeds the ring with a block's share of the depth. A stage is copied AHEAD stages early. Or else it is fetched into
+ * registers two early, and put in its tiles one early. */
+struct Feeder {
+    const Arguments &arguments;
+    Loader<Left> left;
+    Loader<Right> right;
+    Index first, count;
 
-    if (!HAS_WEIGHTS) await_previous_kernel();
-    UNROLL for (int stage = 0; stage < AHEAD; stage++) if (stage < count)
-        right.copy(arguments, first + stage, right_tile(stage));
-    if (HAS_WEIGHTS) await_previous_kernel();
-    UNROLL for (int stage = 0; stage < AHEAD; stage++) {
-        if (stage < count) left.copy(arguments, first + stage, left_tile(stage));
-        group_copies();
+    INLINE void put(int slot, Portion portion) const {
+        left.put(left_tile(slot), portion);
+        right.put(right_tile(slot), portion);
     }
-    fetch(0);
-    put(0, 0);
-    fetch(1);
 
-    Sums parts = {};
-    Sums &sums = PRECISION == SPLIT ? parts : totals;
-    int slot = 0;
-#pragma unroll 1
-    for (Index stage = 0; stage < count; stage++, slot = slot_after(slot, 1)) {
+    INLINE void fetch(Index stage, Portion portion) {
+        left.fetch(arguments, first + stage, portion);
+        right.fetch(arguments, first + stage, portion);
+    }
+
+    /* The next stage is then ready, once all threads have come so far. */
+    INLINE void publish() const {
         await_copies<AHEAD - 1>();
         if (COPIES) publish_stores();
-        __syncthreads();
-        start_stage(sums, left_tile(slot), right_tile(slot), stage > 0);
-        if (stage + AHEAD < count) {
-            left.copy(arguments, first + stage + AHEAD, left_tile(slot_after(slot, AHEAD)));
-            right.copy(arguments, first + stage + AHEAD, right_tile(slot_after(slot, AHEAD)));
+    }
+
+    INLINE void start() {
+        if (!HAS_WEIGHTS) await_previous_kernel();
+        UNROLL for (int stage = 0; stage < AHEAD && stage < count; stage++)
+            right.copy(arguments, first + stage, right_tile(stage), ALL);
+        if (HAS_WEIGHTS) await_previous_kernel();
+        UNROLL for (int stage = 0; stage < AHEAD; stage++) {
+            if (stage < count) left.copy(arguments, first + stage, left_tile(stage), ALL);
+            group_copies();
         }
+        if (count) fetch(0, ALL), put(0, ALL);
+        if (!COPIES) publish_stores();
+        if (count > 1) fetch(1, ALL);
+        publish();
+    }
+
+    /* One of the STEPS of `stage`. Unless that IS_LATE, all the stages that it looks ahead to exist. */
+    template <bool IS_LATE> INLINE void advance(Index stage, int slot, int step) {
+        if (!IS_LATE || (FETCHES && stage + AHEAD < count)) {
+            left.copy(arguments, first + stage + AHEAD, left_tile(slot_after(slot, AHEAD)), {step, STEPS});
+            right.copy(arguments, first + stage + AHEAD, right_tile(slot_after(slot, AHEAD)), {step, STEPS});
+        }
+        if (!IS_LATE || stage + 1 < count) put(slot_after(slot, 1), {step, STEPS / 2});
+        if (!COPIES && step == STEPS / 2) publish_stores(); /* before the loads, which it would wait for */
+        if (!IS_LATE || stage + 2 < count) fetch(stage + 2, {step - STEPS / 2, STEPS / 2});
+    }
+};
+
+template <bool IS_LATE> INLINE void sum_stages(Feeder &feeder, Index &stage, int &slot, Index end, Sums &totals) {
+    Sums parts = {};
+    Sums &sums = PRECISION == SPLIT ? parts : totals;
+#pragma unroll 1
+    for (; stage < end; stage++, slot = slot_after(slot, 1)) {
+        __syncthreads();
+        start_stage(sums, left_tile(slot), right_tile(slot),
+                    [&](int step) { feeder.advance<IS_LATE>(stage, slot, step); });
         group_copies();
-        put(stage + 1, slot_after(slot, 1));
-        fetch(stage + 2);
+        feeder.publish();
         await_products<PENDING>(sums);
         UNROLL for (int i = 0; i < COLUMNS / 2 && PRECISION == SPLIT; i++) totals[i] += parts[i];
     }
+}
+
+INLINE void sum_depth(const Arguments &arguments, const Corner &corner, Sums &sums) {
+    constexpr int REACH = !FETCHES || (COPIES && AHEAD > 2) ? AHEAD : 2;
+    Index split = SPLITS > 1 ? blockIdx.y : 0, first = int64(split) * STAGES / SPLITS, stage = 0;
+    Index count = int64(split + 1) * STAGES / SPLITS - first;
+    Feeder feeder = {arguments, {corner.batch, corner.row}, {corner.batch, corner.column}, first, count};
+    feeder.start();
+    int slot = 0;
+    sum_stages<false>(feeder, stage, slot, count - REACH, sums);
+    sum_stages<true>(feeder, stage, slot, count, sums);
     await_products<0>(sums);
 }
 

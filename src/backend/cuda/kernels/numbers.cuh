@@ -43,6 +43,10 @@ struct f32 : Float<uint32, float> {
     static INLINE uint32 encode(float x) { return __float_as_uint(x); }
 };
 
+struct tf32 : f32 {
+    static INLINE uint32 encode(float x) { return round_to_tf32(x); }
+};
+
 struct f16 : Float<uint16, float> {
     static INLINE float decode(uint16 bits) { return widen_f16(bits); }
     static INLINE uint16 encode(float x) { return round_to_f16(x); }

@@ -23,6 +23,12 @@ INLINE unsigned short round_to_bf16(float x) {
     return bits;
 }
 
+INLINE unsigned round_to_tf32(float x) {
+    unsigned bits;
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+    return bits;
+}
+
 INLINE float maximum(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;

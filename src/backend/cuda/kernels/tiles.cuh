@@ -5,6 +5,8 @@
  *
  *     PATH       what neighbouring threads take
  *     UNIT       the elements of a thread's piece; they lie STEP apart if IS_REGULAR, and are one access if AT_ONCE
+ *     IS_COPIED  whether pieces go straight to the tile, and not through registers
+ *     IS_REREAD  whether the next stages read much the same memory, for other taps
  *     Item       the type in the tile */
 #pragma once
 
@@ -27,12 +29,19 @@ template <class Side> struct Tile {
     }
 };
 
-/* Tensor cores read the upper 19 bits of an f32. The rest makes a second operand, which keeps the sign of x and is
- * never zero unless x is: so all three products with an infinity agree. */
-INLINE uint32 lower_part(float x) {
-    float rest = x - __uint_as_float(__float_as_uint(x) & 0xffffe000);
-    return __float_as_uint(fabsf(rest) > 0 ? rest : x * 0x1p-40f);
+/* x rounded to tf32; the rest makes a second operand. An infinity goes into that, which meets only upper parts, and no
+ * rest that might be zero or of the other sign. */
+INLINE float upper_part(float x) {
+    float upper = __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
+    return fabsf(upper) < infinity() ? upper : copysignf(1, x);
 }
+
+/* One of `count` equal shares of a thread's pieces, or none if `index` is out of range. */
+struct Portion {
+    int index, count;
+};
+
+constexpr Portion ALL = {0, 1};
 
 template <class Side> struct Loader : Tile<Side> {
     using Source = typename Side::Source;
@@ -47,9 +56,9 @@ template <class Side> struct Loader : Tile<Side> {
     static constexpr int N_LINES = Side::LINES / LINE_UNIT / LINE_THREADS;
     static constexpr int N_DEPTHS = STAGE_DEPTH / DEPTH_UNIT / DEPTH_THREADS;
 
-    /* Other pieces pass through registers. */
-    static constexpr bool IS_COPIED = Side::AT_ONCE && PRECISION == AS_STORED;
+    static constexpr bool IS_COPIED = Side::IS_COPIED;
 
+    Index lines_left;
     Spot lines[N_LINES];
     Piece held[N_LINES][N_DEPTHS];
 
@@ -63,79 +72,79 @@ template <class Side> struct Loader : Tile<Side> {
         return (own % DEPTH_THREADS + j * DEPTH_THREADS) * DEPTH_UNIT;
     }
 
-    /* Lines past the end repeat the last, and their sums are dropped. */
-    INLINE Loader(const Spot &batch, Index first_line) {
-        using Lines = typename Side::Lines;
-        UNROLL for (int i = 0; i < N_LINES; i++) lines[i] =
-            Lines::at(least<Index>(first_line + line_of(i), Lines::COUNT - LINE_UNIT), batch);
+    INLINE Loader(const Spot &batch, Index first_line) : lines_left(Side::Lines::COUNT - first_line) {
+        UNROLL for (int i = 0; i < N_LINES; i++) lines[i] = Side::Lines::at(first_line + line_of(i), batch);
     }
 
     static INLINE Index offset_of(const Spot &spot) { return Side::IS_LEFT ? spot.a : spot.b; }
     static INLINE Piece padding() { return Piece::of(Side::IS_LEFT ? FILL : 0); }
 
-    static INLINE bool is_real(const Spot &spot, Index depth) {
-        return (DEPTH % STAGE_DEPTH == 0 || depth < DEPTH) & (!Side::IS_LEFT || is_inside(spot));
+    INLINE bool is_real(int i, const Spot &spot, Index depth) const {
+        return (Side::Lines::COUNT % Side::LINES == 0 || line_of(i) < lines_left) &
+               (DEPTH % STAGE_DEPTH == 0 || depth < DEPTH) & (!Side::IS_LEFT || is_inside(spot));
     }
 
-    template <class Visit> INLINE void visit_pieces(Index stage, Visit visit) const {
-        UNROLL for (int j = 0; j < N_DEPTHS; j++) {
+    template <class Visit> INLINE void visit_pieces(Index stage, Portion portion, Visit visit) const {
+        UNROLL for (int piece = 0; piece < N_DEPTHS * N_LINES; piece++) {
+            int i = piece % N_LINES, j = piece / N_LINES;
             Index depth = stage * STAGE_DEPTH + depth_of(j);
-            UNROLL for (int i = 0; i < N_LINES; i++) visit(i, j, depth, lines[i] + Depth::at(depth));
+            if (piece * portion.count / (N_DEPTHS * N_LINES) == portion.index)
+                visit(i, j, depth, lines[i] + Depth::at(depth));
         }
     }
 
-    INLINE void copy(const Arguments &arguments, Index stage, char *tile) const {
+    INLINE void copy(const Arguments &arguments, Index stage, char *tile, Portion portion) const {
         if constexpr (IS_COPIED)
-            visit_pieces(stage, [&](int i, int j, Index depth, const Spot &spot) {
+            visit_pieces(stage, portion, [&](int i, int j, Index depth, const Spot &spot) {
                 char *to = tile + place(line_of(i), depth_of(j));
-                if (FILL && Side::IS_LEFT && !is_real(spot, depth))
+                if (FILL && Side::IS_LEFT && !is_real(i, spot, depth))
                     *(Piece *)to = padding();
                 else
-                    start_copy<sizeof(Piece)>(to, Source::address(arguments, offset_of(spot)), is_real(spot, depth));
+                    start_copy<sizeof(Piece), Side::IS_REREAD>(to, Source::address(arguments, offset_of(spot)),
+                                                               is_real(i, spot, depth));
             });
     }
 
-    INLINE Piece gather(const Arguments &arguments, const Spot &line, Index depth) const {
+    INLINE Piece gather(const Arguments &arguments, int i, Index depth) const {
         Piece piece = {};
         UNROLL for (int e = 0; e < UNIT; e++) {
-            Spot spot = line + Depth::at(depth + e);
-            piece.put(e, is_real(spot, depth + e) ? Source::get(arguments, offset_of(spot)) : padding().bits(0));
+            Spot spot = lines[i] + Depth::at(depth + e);
+            piece.put(e, is_real(i, spot, depth + e) ? Source::get(arguments, offset_of(spot)) : padding().bits(0));
         }
         return piece;
     }
 
-    INLINE void fetch(const Arguments &arguments, Index stage) {
+    INLINE void fetch(const Arguments &arguments, Index stage, Portion portion) {
         if constexpr (!IS_COPIED)
-            visit_pieces(stage, [&](int i, int j, Index depth, const Spot &spot) {
+            visit_pieces(stage, portion, [&](int i, int j, Index depth, const Spot &spot) {
                 if constexpr (Side::IS_REGULAR)
                     held[i][j] =
-                        is_real(spot, depth)
+                        is_real(i, spot, depth)
                             ? Source::template read<UNIT, Side::STEP, Side::AT_ONCE>(arguments, offset_of(spot))
                             : padding();
                 else
-                    held[i][j] = gather(arguments, lines[i], depth);
+                    held[i][j] = gather(arguments, i, depth);
             });
     }
 
     static INLINE void put_floats(char *to, const Piece &piece) {
         Run<f32, UNIT> upper, lower;
         UNROLL for (int e = 0; e < UNIT; e++) {
-            upper.words[e] = PRECISION == TF32 ? round_to_tf32(piece[e]) : __float_as_uint(piece[e]);
-            lower.words[e] = lower_part(piece[e]);
+            upper.words[e] = PRECISION == TF32 ? round_to_tf32(piece[e]) : __float_as_uint(upper_part(piece[e]));
+            lower.words[e] = __float_as_uint(piece[e] - upper[e]);
         }
         *(Run<f32, UNIT> *)to = upper;
         if (PRECISION == SPLIT) *(Run<f32, UNIT> *)(to + Tile<Side>::PART_BYTES) = lower;
     }
 
-    INLINE void put(char *tile) const {
-        UNROLL for (int j = 0; j < N_DEPTHS && !IS_COPIED; j++) {
-            UNROLL for (int i = 0; i < N_LINES; i++) {
+    INLINE void put(char *tile, Portion portion) const {
+        if constexpr (!IS_COPIED)
+            visit_pieces(0, portion, [&](int i, int j, Index, const Spot &) {
                 char *to = tile + place(line_of(i), depth_of(j));
                 if constexpr (PRECISION == AS_STORED)
                     *(Piece *)to = held[i][j];
                 else
                     put_floats(to, held[i][j]);
-            }
-        }
+            });
     }
 };

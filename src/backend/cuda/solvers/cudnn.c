@@ -259,7 +259,10 @@ static const char *add_engine(Script *script, Call *call) {
 static double share_of_peak(const Script *script) {
     const Shape *w = shape_in_role(script->node, W);
     int64_t channels = w->dim[w->rank - 2] | w->dim[w->rank - 1] / script->node->conv.groups;
-    return (channels % 64 ? 0.1 : 0.55) / (1 + script->variant);
+    return (channels % 64                                        ? 0.1
+            : script->node->conv.direction == CONV_BACKWARD_DATA ? 0.4
+                                                                 : 0.5) /
+           (1 + script->variant);
 }
 
 static const char *write_cudnn(Script *script) {

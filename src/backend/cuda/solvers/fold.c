@@ -55,7 +55,7 @@ static Folding share_out(const Device *device, const Work *work, const Contracti
 }
 
 static double arithmetic_seconds(const Device *device, const Folding *f, int64_t splits) {
-    const double cycles_per_step = 8, cycles_per_term = 2, waiting_per_step = 60;
+    const double cycles_per_step = 8, cycles_per_term = 2, waiting_per_step = 300;
     double depth = (double)walk_count(&f->c.depth), runs = (double)walk_count(&f->c.rows) / f->width;
     double scattered = (double)spread(f->adjacent ? &f->c.depth : &f->c.rows, f->multiplies) / f->width;
     double issuing = runs * depth * (cycles_per_step + cycles_per_term * f->width + 4 * scattered) / 64;
@@ -84,7 +84,32 @@ static void add_fold(Script *script, const Work *work, const Contraction *c, Fol
     end_kernel(&k, "fold.cuh", grid, 1);
 }
 
+/* In the order of `out`, and through x alike. */
+static Walk walk_over(const Operand *out, const Operand *x) {
+    Walk walk = walk_result(out, -1);
+    for (Digit *digit = walk.digits; digit < walk.digits + walk.count; digit++)
+        digit->strides[LEFT] = x->strides.dim[digit->out_axis];
+    return walk;
+}
+
+/* It is a sum of one term, or of none. */
+Operand with_padded_rows(Script *script, const Operand *x, Shape order, int64_t extent) {
+    int axis = (int)order.dim[order.rank - 1];
+    Shape shape = x->shape;
+    shape.dim[axis] = extent;
+    Work work = {{*x}, take_scratch(script, x->dtype, shape, order), .n_in = 1, .n_core = 1, .core = x->dtype};
+    Contraction c = {.rows = walk_over(&work.out, x), .limits = {x->shape.dim[axis]}};
+    c.rows.digits->position_step = 1;
+    add_fold(script, &work, &c, FOLD_SUM, 1);
+    return work.out;
+}
+
 /* ---- Split sums ---- */
+
+double slab_seconds(const Device *device, const Work *work, int64_t splits) {
+    const double slab_passes = 2;
+    return slab_passes * (double)splits * (double)bytes_of(work->core, volume(&work->out.shape)) / device->bandwidth;
+}
 
 Work begin_split(Script *script, const Work *work, Fold fold, int64_t splits) {
     if (splits == 1) return *work;
@@ -100,7 +125,7 @@ Work begin_split(Script *script, const Work *work, Fold fold, int64_t splits) {
     }
     parts.slab_stride = (script->scratch_bytes - parts.out.address.offset) / element_bytes(work->core);
     take_scratch(script, work->core, SHAPE(splits - 1, parts.slab_stride), identity_order(2));
-    script->seconds += 2 * (double)bytes_of(work->core, splits * parts.slab_stride) / script->device->bandwidth;
+    script->seconds += slab_seconds(script->device, work, splits);
     return parts;
 }
 
@@ -117,9 +142,7 @@ void end_split(Script *script, const Work *work, const Work *parts, Fold fold, i
         if (instrs[at].op == OP_LOAD && !instrs[at].imm.i) instrs[at].op = OP_RESULT;
     last.n_core = 1;
     last.core = work->core;
-    Contraction c = {.rows = walk_result(&parts->out, -1), .depth = {{{splits, {parts->slab_stride}}}, 1}};
-    for (Digit *digit = c.rows.digits; digit < c.rows.digits + c.rows.count; digit++)
-        digit->strides[LEFT] = parts->out.strides.dim[digit->out_axis];
+    Contraction c = {.rows = walk_over(&parts->out, &parts->out), .depth = {{{splits, {parts->slab_stride}}}, 1}};
     add_fold(script, &last, &c, fold, 1);
 }
 

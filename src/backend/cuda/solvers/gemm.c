@@ -38,8 +38,6 @@ static Feed plan_feed(const TiledGemm *g, const Operand *x, Side side, int lines
     return feed;
 }
 
-static bool is_copied(const TiledGemm *g, Side side) { return g->feeds[side].at_once && g->precision == AS_STORED; }
-
 static int count_pieces(const Feed *feed) { return feed->lines * ROW_BYTES / (feed->unit * element_bytes(feed->item)); }
 
 static int count_registers(const TiledGemm *g) {
@@ -48,7 +46,7 @@ static int count_registers(const TiledGemm *g) {
     for (Side side = LEFT; side <= RIGHT; side++) {
         const Feed *feed = &g->feeds[side];
         if (feed->path == ALONG_DEPTH) count += count_pieces(feed) / g->threads * (side == LEFT ? 3 : 1);
-        if (!is_copied(g, side)) count += feed->lines * ROW_BYTES / 4 / g->threads;
+        if (!g->feeds[side].is_copied) count += feed->lines * ROW_BYTES / 4 / g->threads;
     }
     return count;
 }
@@ -59,7 +57,7 @@ static void share_processor(const Device *device, TiledGemm *g) {
     enum { REGISTERS = 1 << 16, MOST_REGISTERS = 255, RESERVED = 1024, MOST_BLOCKS = 4, DEEP = 4, DEEPEST = 8 };
     int rows = g->feeds[LEFT].lines, columns = g->feeds[RIGHT].lines, registers = count_registers(g);
     int slot = (rows + columns) * ROW_BYTES * (g->precision == SPLIT ? 2 : 1), sums = rows * columns * 4;
-    bool copies = is_copied(g, LEFT) || is_copied(g, RIGHT);
+    bool copies = g->feeds[LEFT].is_copied || g->feeds[RIGHT].is_copied;
     int64_t stages = ceil_div(g->stages, g->splits), fewest = min64(stages, copies ? 3 : 2);
     int64_t wanted = min64(ceil_div(g->tiles * g->splits, device->processors), MOST_BLOCKS);
     g->blocks = registers > MOST_REGISTERS ? 0 : (int)min64(wanted, REGISTERS / (g->threads * registers));
@@ -80,6 +78,7 @@ TiledGemm plan_gemm(const Device *device, const Work *work, const Contraction *c
     find_precision(device, work, &g.precision);
     for (Side side = LEFT; side <= RIGHT; side++) {
         g.feeds[side] = plan_feed(&g, &work->in[side], side, (int)tile.dim[side]);
+        g.feeds[side].is_copied = g.feeds[side].at_once && (g.precision == AS_STORED || work->in[side].is_tf32);
         g.tiles *= ceil_div(walk_count(lines_of(c, side)), tile.dim[side]);
     }
     g.stages = ceil_div(walk_count(&c->depth), ROW_BYTES / element_bytes(g.feeds->item));
@@ -89,32 +88,37 @@ TiledGemm plan_gemm(const Device *device, const Work *work, const Contraction *c
 
 /* ---- Time ---- */
 
-/* The instructions that all threads issue for a stage of one operand. */
-static double feed_instructions(const TiledGemm *g, Side side) {
+/* The constants are cycles, fitted to the layers of ResNet-50 and to gradients on an H200. */
+
+/* Of all threads' instructions for a stage of one operand. */
+static double feed_cycles(const TiledGemm *g, Side side) {
+    const double per_piece = 0.036, per_gathered = 0.05, per_stray = 0.26, per_held_byte = 0.01;
     const Feed *feed = &g->feeds[side];
-    double each = feed->at_once ? 8 : feed->is_regular ? 8 + 3 * feed->unit : 16 * feed->unit;
-    return count_pieces(feed) * (each + (g->precision == SPLIT ? 4 : g->precision == TF32) * feed->unit);
+    double elements = feed->at_once ? 0 : feed->unit * (feed->is_regular ? per_gathered : per_stray);
+    return count_pieces(feed) * (per_piece + elements) +
+           (feed->is_copied ? 0 : per_held_byte * feed->lines * ROW_BYTES);
 }
 
-/* What a stage takes of a processor: its tensor cores, its shared memory, its link to L2, or its schedulers. */
+/* What a stage takes of a processor: of its tensor cores, its shared memory, and its way from the caches. */
 static double stage_cycles(const Device *device, const TiledGemm *g) {
+    const double per_product = 0.014, per_shared_row = 1.3;
     double rows = g->feeds[LEFT].lines, columns = g->feeds[RIGHT].lines, band = device->has_wgmma ? 64 : 16;
     double products = g->precision == SPLIT ? 3 : 1;
-    double multiplying = products * rows * columns / (device->architecture == 90 ? 32 : 16);
-    double reading = products * rows / band * (band + columns) + (rows + columns) * (g->precision == SPLIT ? 2 : 1);
-    double fetching = (rows + columns) * ROW_BYTES / 48;
-    double issuing = (feed_instructions(g, LEFT) + feed_instructions(g, RIGHT)) / 64;
-    return overlapped(overlapped(multiplying, reading), overlapped(fetching, issuing));
+    double multiplying = per_product * products * rows * columns * (device->architecture == 90 ? 1 : 2);
+    double shared_rows = products * rows / band * (band + columns) + (rows + columns) * (g->precision == SPLIT ? 2 : 1);
+    return overlapped(overlapped(multiplying, per_shared_row * shared_rows),
+                      feed_cycles(g, LEFT) + feed_cycles(g, RIGHT));
 }
 
+/* Blocks on one processor share its throughput, and hide each other's waits. */
 double gemm_seconds(const Device *device, const TiledGemm *g) {
-    const double start_and_end = 2000, memory_latency = 800, barrier = 150, sums_per_cycle = 12;
+    const double per_sum = 0.18, wait_per_sum = 0.024, wait_per_tile = 230, wait_per_stage = 37, latency = 1000;
     double stages = (double)ceil_div(g->stages, g->splits), stage = stage_cycles(device, g);
     double tiles = (double)ceil_div(g->tiles * g->splits, device->processors), waves = ceil(tiles / g->blocks);
-    double finishing = g->feeds[LEFT].lines * g->feeds[RIGHT].lines / sums_per_cycle;
-    int ahead = is_copied(g, LEFT) && is_copied(g, RIGHT) ? g->slots - 1 - g->pending : 1;
-    double alone = start_and_end + finishing + stages * fmax(stage + barrier, memory_latency / ahead);
-    return overlapped(tiles * (stages * stage + finishing), waves * alone) / device->hertz;
+    double sums = g->feeds[LEFT].lines * g->feeds[RIGHT].lines;
+    int ahead = g->feeds[LEFT].is_copied && g->feeds[RIGHT].is_copied ? g->slots - 1 - g->pending : 1;
+    double alone = wait_per_tile + wait_per_sum * sums + stages * overlapped(stage + wait_per_stage, latency / ahead);
+    return overlapped(tiles * (stages * stage + per_sum * sums), waves * alone) / device->hertz;
 }
 
 /* ---- Source ---- */
@@ -137,12 +141,20 @@ static void write_instructions(Kernel *k, const TiledGemm *g) {
         say(k, "#define WGMMA_FLAGS \"%s\"", is_float(a) ? ", 1, 1" : "");
 }
 
+static bool has_taps(const Node *node) {
+    for (int axis = 0; node->prim == PRIM_CONV && axis < node->shape.rank - 2; axis++)
+        if (node->conv.taps[axis].size > node->conv.taps[axis].stride) return true;
+    return false;
+}
+
 static void write_feed(Kernel *k, const TiledGemm *g, Side side) {
     const Feed *feed = &g->feeds[side];
     say(k, "struct %s {\n    using Source = In%d;\n    using Item = %s;\n    using Lines = %s;",
         side ? "Right" : "Left", side, dtypes[feed->item].name, side ? "Columns" : "Rows");
     say(k, "    static constexpr int IS_LEFT = %d, LINES = %d, PATH = %d, UNIT = %d, IS_REGULAR = %d, AT_ONCE = %d;",
         side == LEFT, feed->lines, feed->path, feed->unit, feed->is_regular, feed->at_once);
+    say(k, "    static constexpr bool IS_COPIED = %d, IS_REREAD = %d;", feed->is_copied,
+        side == LEFT && has_taps(k->script->node));
     say(k, "    static constexpr Index STEP = %lld;\n};", (long long)first_stride(&g->c->depth, side));
 }
 
@@ -163,6 +175,7 @@ void add_gemm(Script *script, const Work *work, const TiledGemm *g) {
     write_feed(&k, g, RIGHT);
     say(&k, "constexpr int ROWS = %d, PRECISION = %d, SLOTS = %d, PENDING = %d, BLOCKS = %d;", g->feeds[LEFT].lines,
         g->precision, g->slots, g->pending, g->blocks);
+    say(&k, "#define KNOB_INTERLEAVE 1");
     say(&k, "constexpr bool HAS_WEIGHTS = %d, STORES_DOWN = %d;", work->in[RIGHT].is_constant,
         stores_down(&work->out, c));
     end_kernel(&k, "gemm.cuh", (Grid){g->tiles, g->splits, g->threads, g->shared_bytes}, 1);

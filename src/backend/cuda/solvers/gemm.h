@@ -14,7 +14,7 @@ typedef struct {
     int lines;
     Path path;
     int unit;
-    bool is_regular, at_once;
+    bool is_regular, at_once, is_copied;
 } Feed;
 
 typedef struct {

@@ -16,10 +16,15 @@ Work epilogue_on(Script *script, const Work *work, const Operand *result);
 
 /* ---- fold.c ---- */
 
+/* A copy in the scratch, whose fastest axis goes on with zeros to `extent`. */
+Operand with_padded_rows(Script *script, const Operand *x, Shape order, int64_t extent);
+
 /* A sum in `splits` parts is stored in slabs, which are then added in order; or, by the caller's leave, it is added up
  * atomically. The first returns the work that computes the parts, and the second finishes the step's own. */
 Work begin_split(Script *script, const Work *work, Fold fold, int64_t splits);
 void end_split(Script *script, const Work *work, const Work *parts, Fold fold, int64_t splits);
+
+double slab_seconds(const Device *device, const Work *work, int64_t splits);
 
 /* ---- tensor_cores.c ---- */
 

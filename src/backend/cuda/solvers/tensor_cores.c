@@ -11,10 +11,8 @@ static Shape tile_of(const Script *script) {
 
 /* Infinite if the tile does not fit. */
 static double split_seconds(const Script *script, const Work *work, Contractions all, int64_t splits) {
-    const double adding = 2.5e-6;
     const Device *device = script->device;
-    double slabs = (double)splits * (double)bytes_of(work->core, volume(&work->out.shape));
-    double seconds = splits > 1 ? adding + 2 * slabs / device->bandwidth : 0;
+    double seconds = splits > 1 ? LAUNCH_SECONDS + slab_seconds(device, work, splits) : 0;
     for (int i = 0; i < all.count; i++) {
         TiledGemm gemm = plan_gemm(device, work, &all.parts[i], tile_of(script), splits);
         seconds += gemm.blocks ? gemm_seconds(device, &gemm) : INFINITY;
@@ -35,8 +33,24 @@ static int64_t best_splits(const Script *script, const Work *work, Contractions 
     return least < INFINITY ? best : 0;
 }
 
+static bool has_weights(const Node *node) {
+    return node->prim == PRIM_MATMUL || node->conv.direction != CONV_BACKWARD_WEIGHTS;
+}
+
+/* A few channels go through all the taps before the next do, so that the image is read from L1 after the first tap. */
+static void keep_taps_together(const Node *node, const Work *work, Contraction *c) {
+    enum { FEW_PLANES = 8 };
+    Walk *walk = has_weights(node) ? &c->depth : &c->rows;
+    if (node->prim != PRIM_CONV || walk->count < 2 ||
+        walk->digits->extent != work->in->shape.dim[node->shape.rank - 1] / node->conv.groups)
+        return;
+    bool fills_rows = has_weights(node) || first_stride(walk, LEFT) == 1;
+    postpone_parts(walk, fills_rows ? ROW_BYTES / element_bytes(work->in->dtype) : FEW_PLANES);
+}
+
 static const char *multiply(Script *script, const Work *work) {
     Contractions all = contractions_of(script, work);
+    for (int i = 0; i < all.count; i++) keep_taps_together(script->node, work, &all.parts[i]);
     int64_t splits = decide(script, script->is_draft ? best_splits(script, work, all) : 0);
     if (!splits) return "needs more registers or shared memory than such a tile leaves";
     Work parts = begin_split(script, work, FOLD_SUM, splits);
@@ -48,10 +62,6 @@ static const char *multiply(Script *script, const Work *work) {
     }
     end_split(script, work, &parts, FOLD_SUM, splits);
     return NULL;
-}
-
-static bool has_weights(const Node *node) {
-    return node->prim == PRIM_MATMUL || node->conv.direction != CONV_BACKWARD_WEIGHTS;
 }
 
 Shape filter_order(const Node *conv, bool outputs_first) {
@@ -76,16 +86,36 @@ static const char *write_direct(Script *script) {
     return multiply(script, &script->work);
 }
 
+/* So many channels can be copied into a tile in wide pieces. */
+static int64_t copyable(int64_t channels, Dtype dtype) {
+    int64_t widest = WIDEST_ACCESS / element_bytes(dtype);
+    return round_up(channels, channels > widest / 2 ? widest : widest / 2);
+}
+
+/* tf32 that is rounded in the copy need not pass through the kernel's registers. */
+static Operand prepared(Script *script, const Operand *x, Shape order, Precision precision) {
+    const Node *conv = script->node;
+    if (!has_weights(conv)) return in_order(script, x, order);
+    int64_t channels = last_extent(conv->in[LEFT]), padded = copyable(channels, conv->in[LEFT]->dtype);
+    if (padded > channels && conv->conv.groups == 1) return with_padded_rows(script, x, order, padded);
+    if (precision != TF32) return in_order(script, x, order);
+    Operand copy = take_scratch(script, SNUG_F32, x->shape, order);
+    copy.is_tf32 = true;
+    add_copy(script, &copy, x);
+    return copy;
+}
+
 /* Copies them to channels-last first. The kernel stores the result in any layout, so that needs no copy. */
 static const char *write_transposing(Script *script) {
     const Node *node = script->node;
-    const char *why_not = find_precision(script->device, &script->work, &(Precision){0});
+    Precision precision;
+    const char *why_not = find_precision(script->device, &script->work, &precision);
     if (why_not) return why_not;
     if (has_weights(node)) order_weights(script, depth_last(node));
     Work work = script->work;
     Shape channels_last = identity_order(node->shape.rank);
-    work.in[LEFT] = in_order(script, &work.in[LEFT], channels_last);
-    work.in[RIGHT] = in_order(script, &work.in[RIGHT], has_weights(node) ? depth_last(node) : channels_last);
+    work.in[LEFT] = prepared(script, &work.in[LEFT], channels_last, precision);
+    work.in[RIGHT] = prepared(script, &work.in[RIGHT], has_weights(node) ? depth_last(node) : channels_last, precision);
     return script->scratch_bytes ? multiply(script, &work) : "has nothing to transpose";
 }
 
