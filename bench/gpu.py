@@ -1,9 +1,10 @@
 """Times snug on a GPU beside cuDNN through PyTorch, and checks its answers.
 
-    python bench/gpu.py problems resnet answers --snug build/tools/snug
+    python bench/gpu.py problems resnet answers training --snug build/tools/snug
 
 Both sides are timed alike: by events around back-to-back replays of a CUDA graph. PyTorch autotunes, and snug is timed
-before and after its own tuning, in a database that is thrown away.
+before and after its own tuning, in a database that is thrown away. Training needs the Python package, and is
+timed without graphs.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -21,6 +23,7 @@ from typing import Any
 import networks
 import numpy as np
 import torch
+import torch_networks
 from race import NETWORKS
 
 # MIOpenDriver's flags: the direction, then batch, inputs, side, outputs, filter and padding.
@@ -31,7 +34,7 @@ PROBLEMS = [
 ]
 COLUMNS = "f32 NCHW", "tf32 NCHW", "f16 NCHW", "f16 NHWC"
 RESNETS = "resnet50@1x224x224", "resnet50@32x224x224"
-REPLAYS, ROUNDS = 50, 5
+REPLAYS, STEPS, ROUNDS = 50, 10, 5
 
 
 def replay_microseconds(function: Callable[[], object]) -> float:
@@ -128,9 +131,30 @@ def time_resnet(snug: Snug, name: str, path: Path) -> None:
         print(f"  {'tuned' if tuned else 'untuned'} {microseconds:.0f} us, {peer / microseconds:.2f}x, {arena:.1f} MiB")
 
 
+def step_milliseconds(model: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> float:
+    """By the host's clock, as a training loop sees it."""
+    times = []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            model(x).square().mean().backward()
+        torch.cuda.synchronize()
+        times.append(1e3 * (time.perf_counter() - start) / STEPS)
+    return min(times)
+
+
+def time_training(name: str) -> None:
+    from snug.torch import backend
+
+    torch.backends.cudnn.allow_tf32 = False
+    model, x = (part.cuda() for part in torch_networks.network(name))
+    eager, own = step_milliseconds(model, x), step_milliseconds(torch.compile(model, backend=backend), x)
+    print(f"{name} training step in f32: eager {eager:.2f} ms, snug {own:.2f} ms, {eager / own:.2f}x")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["problems", "resnet", "answers"])
+    parser.add_argument("parts", nargs="+", choices=["problems", "resnet", "answers", "training"])
     parser.add_argument("--snug", default="build/tools/snug")
     parser.add_argument("--models", type=Path, default=Path.home() / ".cache/snug-cuda-models")
     options = parser.parse_args()
@@ -152,6 +176,8 @@ def main() -> None:
             else:
                 error = error_of(snug, path)
                 print(f"{name}: relative error {error:.1e}", "" if error < 1e-4 else "WRONG")
+    for name in torch_networks.NAMES * ("training" in options.parts):
+        time_training(name)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def test_wrong_usage(snug, arguments, message):
     ],
 )
 def test_failures(snug, arguments, message):
-    assert message in snug("run", *arguments, status=1).stderr
+    assert message in snug("run", *arguments, status=1, env={"CUDA_VISIBLE_DEVICES": ""}).stderr
 
 
 def test_a_graph_may_come_through_a_pipe(snug):

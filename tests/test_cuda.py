@@ -143,6 +143,25 @@ def test_steps_on_lines(run, snug, onnx_file, rng, tmp_path):
     assert "out of range" in snug("run", "model.onnx", "--input", "at=wild.npy", "--device", "cuda", status=1).stderr
 
 
+def test_indices_beyond_32_bits(snug):
+    for solver in ("cuda_conv", "tensor_conv:3"):
+        problem = "mb2ic8oc8_ih5oh5kh3dh999999999ph1000000000_iw4kw1"
+        results = solve(snug, "--device", "cuda", "--solver", solver, "-F", 0, problem)
+        assert all("error" in result["solvers"][0] for result in results)
+
+
+@needs_gpu
+def test_long_rows_and_five_billion_terms(run, onnx_file, rng):
+    text = """g (float[2,400000] x, float[50000,1] v) => (float[2,400000] y, float[2,400000] soft, float[1,1] total) {
+        y = LayerNormalization(x, one) soft = Softmax(x) wide = Expand(v, shape) total = ReduceSum(wide) }"""
+    x, v = (rng.normal(100, 1, shape).astype(np.float32).astype(float) for shape in [(2, 400000), (50000, 1)])
+    model = onnx_file(text, one=np.ones(400000, np.float32), shape=np.array([50000, 100000]))
+    got = run(model, {"x": x, "v": v}, "--device", "cuda")
+    np.testing.assert_allclose(got["y"], (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True), rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(got["soft"], np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
+    np.testing.assert_allclose(got["total"], v.sum() * 100000, rtol=1e-5)
+
+
 CONV = "g (float[1,8,6,6] x) => (float[1,8,6,6] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
 
 
