@@ -147,7 +147,7 @@ def time_training(name: str) -> None:
     from snug.torch import backend
 
     torch.backends.cudnn.allow_tf32 = False
-    model, x = (part.cuda() for part in torch_networks.network(name))
+    model, x = (part.cuda() for part in torch_networks.network(name, 32))
     eager, own = step_milliseconds(model, x), step_milliseconds(torch.compile(model, backend=backend), x)
     print(f"{name} training step in f32: eager {eager:.2f} ms, snug {own:.2f} ms, {eager / own:.2f}x")
 

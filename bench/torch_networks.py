@@ -41,7 +41,9 @@ class Transformer(nn.Module):
         self.head = nn.Linear(width, words)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self.layers(self.words(tokens) + self.places(torch.arange(tokens.shape[1]))))
+        return self.head(
+            self.layers(self.words(tokens) + self.places(torch.arange(tokens.shape[1], device=tokens.device)))
+        )
 
 
 def network(name: str, batch: int, side: int | None = None) -> tuple[nn.Module, Tensor]:
