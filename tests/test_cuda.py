@@ -3,8 +3,10 @@ $SNUG_CUDA_CASES multiplies their number."""
 
 import ctypes.util
 import json
+import math
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -50,10 +52,19 @@ def aligned_descriptor(rng):
     return f"{sizes}_ih{side}oh{(side - 1) // stride + 1}kh{kernel}sh{stride}ph{kernel // 2}"
 
 
+def size_of(descriptor):
+    """About the multiply-adds, with the channels that a tile pads a group to."""
+    size = {key: int(value) for key, value in re.findall(r"([a-z]+)(\d+)", descriptor)}
+    groups, square = size.get("g", 1), 1 if "iw" in size else 2
+    image = math.prod(value for key, value in size.items() if re.fullmatch("[ik][dhw]", key)) ** square
+    return size["mb"] * image * size["ic"] * max(size["oc"] / groups, 32)
+
+
 def solve_random(snug, solver, seed, types, *flags):
     """The tool fails if a result differs from the float64 reference. Returns how many cases the solver took."""
     rng = random.Random(f"{solver} {seed} {types}")
-    descriptor = rng.choice([random_descriptor, aligned_descriptor])(rng)
+    make = rng.choice([random_descriptor, aligned_descriptor])
+    descriptor = next(text for text in iter(lambda: make(rng), None) if HAS_GPU or size_of(text) < 8e6)
     flags += ("-F", rng.choice([1, 2, 4]), "-b", rng.randint(0, 1), *["--variable-weights"] * rng.randint(0, 1))
     results = solve(
         snug, "--device", "cuda", "--solver", solver, *type_flags(types), *layout_flags(rng), *flags, descriptor

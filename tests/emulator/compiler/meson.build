@@ -1,4 +1,3 @@
-cuda_major = cc.get_define('CUDA_VERSION', prefix: '#include <cuda.h>', dependencies: cuda).to_int() / 1000
 shared_library('nvrtc', 'nvrtc.c', soversion: cuda_major, dependencies: cuda, override_options: emulator_options,
                c_args: ['-DSOURCE_FOLDER="@0@"'.format(emulator_sources),
                         '-DDRIVER_FILE="@0@"'.format(emulated_driver.full_path())])
