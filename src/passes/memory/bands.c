@@ -43,7 +43,8 @@ bool reads_by_rows(const Planner *planner, const Node *step, int input, int axis
     if (x->shape.rank != step->shape.rank || x->prim == PRIM_PACK || alias_of(planner, x)->aligned_axes <= axis)
         return false;
     for (int outer = 0; outer < axis; outer++)
-        if (max64(step->shape.dim[outer], x->shape.dim[outer]) > 1 && !reads_same_rows(step, input, outer)) return false;
+        if (max64(step->shape.dim[outer], x->shape.dim[outer]) > 1 && !reads_same_rows(step, input, outer))
+            return false;
     int64_t extent = step->shape.dim[axis];
     return needed_rows(step, input, axis, (Span){0, 1}).hi <
            needed_rows(step, input, axis, (Span){extent, extent + 1}).hi;
