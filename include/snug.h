@@ -241,15 +241,17 @@ SNUG_API snug_status snug_bind(snug_program *program, const void *const *inputs,
 SNUG_API snug_status snug_execute(const snug_program *program, const void *const *inputs, void *const *outputs,
                                   void *arena, snug_error *error);
 
-/* On a GPU, snug_execute is snug_enqueue on the default stream, and then snug_wait.
- *
- * This puts a run on `stream`, a cudaStream_t, and returns. The arena is device memory. So should the tensors be,
- * aligned to 16 bytes: any other is copied through a buffer that the program allocates when it first needs it. An index
- * that is out of range is reported by a later call. On the CPU, it runs at once. */
+/* Puts a run on `stream`, a cudaStream_t, and returns; on the CPU, it runs at once. The arena is device memory. So
+ * should the tensors be, aligned to 16 bytes: any other is copied through a buffer that the program allocates when it
+ * first needs it. On a GPU, snug_execute is this on the default stream, and then snug_wait. */
 SNUG_API snug_status snug_enqueue(const snug_program *program, const void *const *inputs, void *const *outputs,
                                   void *arena, void *stream, snug_error *error);
 
+/* Fails if any of the program's runs, on any stream, has met an index out of range since the last wait. */
 SNUG_API snug_status snug_wait(const snug_program *program, void *stream, snug_error *error);
+
+/* Whether that can happen at all. If not, a run's results can be used on its stream without waiting. */
+SNUG_API bool snug_checks_indices(const snug_program *program);
 
 /* ---- Dumps: see docs/dump.md ---- */
 

@@ -216,3 +216,19 @@ def test_an_old_gpu_is_refused(snug, onnx_file):
     env = {"LD_LIBRARY_PATH": str(EMULATOR), "EMULATED_SM": "75"}
     model = onnx_file("g (float[5] x) => (float[5] y) { y = Exp(x) }")
     assert "needs sm_80" in snug("run", model, "--device", "cuda", env=env, status=1).stderr
+
+
+def test_exact_overrules_tf32_and_the_largest_floats_split(run, onnx_file, rng):
+    a, b = rng.normal(size=(16, 64)).astype(np.float32), rng.uniform(0.1, 0.9, (64, 32)).astype(np.float32)
+    a[3, 5] = np.finfo(np.float32).min
+    model = onnx_file("g (float[16,64] a) => (float[16,32] y) { y = MatMul(a, b) }", b=b)
+    for flags in ([], ["--exact", "--tf32"]):
+        y = run(model, {"a": a}, "--device", "cuda", "--solver", "tensor_matmul", *flags)["y"]
+        np.testing.assert_allclose(y, a.astype(float) @ b, rtol=1e-5, atol=1e-5)
+
+
+def test_casts_round_once(run, onnx_file):
+    x = np.array([1 + 2**-11 + 2**-30, -1 - 3 * 2**-11 + 2**-30, 1e300, 1e-300, np.nan, 0.5])
+    model = onnx_file("g (double[6] x) => (float16[6] y) { y = Cast<to = 10>(x) }")
+    want = [1 + 2**-10, -1 - 2**-10, np.inf, 0, np.nan, 0.5]
+    np.testing.assert_array_equal(run(model, {"x": x}, "--device", "cuda")["y"], want)

@@ -70,3 +70,12 @@ def test_tensors_of_both_devices():
     x, y = torch.randn(9, device="cuda"), torch.randn(9)
     for got, want in zip(torch.compile(mixed, backend=snug.torch.backend)(x, y), mixed(x.double(), y), strict=True):
         assert_close(got, want)
+
+
+def test_a_bad_index_fails_its_own_call():
+    table = nn.Embedding(10, 8).cuda()
+    compiled = torch.compile(table, backend=snug.torch.backend)
+    with torch.no_grad():
+        with pytest.raises(package.Error, match="out of range"):
+            compiled(torch.tensor([1, 10], device="cuda"))
+        assert_close(compiled(torch.tensor([1, 9], device="cuda")), table.weight[[1, 9]].double())

@@ -15,10 +15,20 @@ def addresses(tensors: Sequence[torch.Tensor]) -> Any:
     return (c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
 
 
+def allows_tf32() -> bool:
+    """For both matmuls and convolutions."""
+    return torch.backends.cuda.matmul.fp32_precision == torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+
 def enqueue(compiled: Compiled, inputs: Any, outputs: Sequence[torch.Tensor], device: torch.device) -> None:
-    arena = torch.empty(compiled.arena_bytes, dtype=torch.uint8, device=device)
+    """Waits only if an index may be out of range, so that the error is this call's."""
+    arena = None if compiled.has_arena else torch.empty(compiled.arena_bytes, dtype=torch.uint8, device=device)
+    address = None if arena is None else c_void_p(arena.data_ptr())
     stream = c_void_p(torch.cuda.current_stream(device).cuda_stream)
-    call(library.snug_enqueue, compiled.handle, inputs, addresses(outputs), c_void_p(arena.data_ptr()), stream)
+    with compiled.lock:
+        call(library.snug_enqueue, compiled.handle, inputs, addresses(outputs), address, stream)
+        if compiled.checks_indices and not torch.cuda.is_current_stream_capturing():
+            call(library.snug_wait, compiled.handle, stream)
 
 
 def _layout(port: Port) -> tuple[torch.dtype, tuple[int, ...]]:

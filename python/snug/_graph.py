@@ -101,17 +101,19 @@ class Compiled:
         self.arena_bytes: int = library.snug_arena_bytes(handle)
         self.persistent_bytes: int = library.snug_persistent_bytes(handle)
         self.shared_bytes: int = library.snug_shared_bytes(handle)
-        self._own_arena, self._on_gpu = threading.Lock(), bool(options.device)
+        self.checks_indices: bool = library.snug_checks_indices(handle)
+        self.has_arena = not options.caller_arena
+        self.lock, self._on_gpu = threading.Lock(), bool(options.device)
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         inputs = [port.memory_for(arrays[port.name]) for port in self.inputs]
         outputs = [port.new_memory() for port in self.outputs]
         arguments = library.snug_execute, self.handle, pointers(inputs), pointers(outputs)
-        if self._own_arena.acquire(blocking=self._on_gpu):
+        if self.lock.acquire(blocking=self._on_gpu):
             try:
                 call(*arguments, None)
             finally:
-                self._own_arena.release()
+                self.lock.release()
         else:
             arena = np.empty(self.arena_bytes + ALIGNMENT, np.uint8)
             call(*arguments, c_void_p(arena.ctypes.data + -arena.ctypes.data % ALIGNMENT))

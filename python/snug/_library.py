@@ -104,7 +104,7 @@ library = ctypes.CDLL(os.environ.get("SNUG_LIBRARY") or str(files(__package__) /
 for name in ("input_count", "output_count", "arena_bytes", "persistent_bytes", "shared_bytes"):
     getattr(library, f"snug_{name}").restype = c_size_t
 library.snug_input.restype = library.snug_output.restype = POINTER(Tensor)
-library.snug_graph_needs_value.restype = c_bool
+library.snug_graph_needs_value.restype = library.snug_checks_indices.restype = c_bool
 
 
 def call(function: Any, *arguments: object) -> None:

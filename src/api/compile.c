@@ -113,6 +113,8 @@ void snug_program_free(snug_program *program) {
 
 const char *snug_program_warning(const snug_program *program) { return program->plan->warning; }
 
+bool snug_checks_indices(const snug_program *program) { return checks_indices(program->plan->graph); }
+
 size_t snug_input_count(const snug_program *program) { return program->plan->graph->n_inputs; }
 size_t snug_output_count(const snug_program *program) { return program->plan->graph->n_outputs; }
 size_t snug_persistent_bytes(const snug_program *program) { return program->plan->persistent_bytes; }

@@ -22,8 +22,8 @@ struct Gpu {
     /* Compiles the kernels of the plan's main block. The pool owns the program, and its blocks of device memory. */
     GpuProgram *(*load)(Pool *pool, const Gpu *gpu, const Plan *plan, void **persistent);
 
-    /* With no run, it only waits for `stream`. Returns the driver's complaint, or NULL. `faulty` gets a step that has
-     * met an index out of range since the last call, or NULL. */
+    /* With no run, it only waits for `stream`. Returns the driver's complaint, or NULL. After waiting, `faulty`
+     * gets a step that has met an index out of range since the last wait, or NULL. */
     const char *(*run)(GpuProgram *program, const GpuRun *run, void *stream, const Node **faulty);
 
     void *(*allocate)(Pool *pool, const Gpu *gpu, int64_t bytes); /* until the pool is freed; NULL for 0 bytes */

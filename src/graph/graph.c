@@ -116,3 +116,9 @@ double products_of(const Node *step) {
     default: return results * (double)volume(&step->in[1]->shape) / (double)last_extent(step->in[1]);
     }
 }
+
+bool checks_indices(const Graph *g) {
+    EACH_NODE (node, g)
+        if ((node->prim == PRIM_GATHER || node->prim == PRIM_SCATTER) && !node->constant) return true;
+    return false;
+}

@@ -240,6 +240,9 @@ Dtype core_dtype(const Node *node);
 /* The multiply-adds of a step's direct formula. */
 double products_of(const Node *step);
 
+/* Whether a run may fail for an index that is out of range. */
+bool checks_indices(const Graph *g);
+
 /* The value under all of x's views. */
 const Node *viewed(const Node *x);
 

@@ -13,10 +13,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from .._cuda import allows_tf32
 from .._library import Error, UnsupportedError
 from .._program import Size, _bytes_in, _limit
 from ._decompositions import decompositions
-from ._lowering import Sizes, traced
+from ._lowering import Sizes, device_of, traced
 from ._report import Report, report_on
 from ._saving import partition
 from ._schedule import Schedule, Task
@@ -52,13 +53,14 @@ class Function:
         self._key: Any = None
         inputs = task.module.graph.find_nodes(op="placeholder")
         self._varying = [i for i in range(len(inputs)) if i not in task.weights]  # Dynamo guards the others' layouts
+        self._on_gpu = device_of(task.module.graph).type == "cuda"
         self._lock = threading.Lock()
         self.report: Report | None = None
         _functions[self] = None
 
     def __call__(self, arguments: list[Any]) -> Any:
         layouts = [layout_of(arguments[i]) for i in self._varying]
-        key = torch.get_num_threads(), layouts
+        key = allows_tf32() if self._on_gpu else torch.get_num_threads(), layouts
         with self._lock:
             if key != self._key:
                 self._switch((key[0], *layouts), arguments)

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from .._cuda import allows_tf32
 from .._library import DEVICES, Error, Options, OverLimitError
 from ._frozen import Frozen
 from ._lowering import Sizes, device_of, traced
@@ -165,7 +166,7 @@ class Schedule:
         options.caller_arena = bool(limit) or not self._frozen  # the library's own lies in huge pages
         if self._sizes.device and self._sizes.device.type == "cuda":
             options.device, options.gpu, options.caller_arena = DEVICES.index("cuda"), self._sizes.device.index, True
-            options.tf32 = torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32
+            options.tf32 = allows_tf32()
         options.arena_limit = limit and limit - held
         segment = Segment(calls, inputs, outputs, self._frozen, options)
         for result in segment.results:

@@ -124,6 +124,7 @@ const Gpu *detect_gpu(Pool *pool, const snug_options *options) {
                        pool,
                        *options,
                        .handles = NEW(pool, struct Handles, 1)};
+    device->options.tf32 &= !options->exact;
     const char *failure = load_library(&driver_library);
     if (failure) fail(pool, SNUG_UNSUPPORTED, "cannot use CUDA, since there is no NVIDIA driver: %s", failure);
     if ((failure = driver_message(open_device(device, name, sizeof name))))
@@ -133,6 +134,6 @@ const Gpu *detect_gpu(Pool *pool, const snug_options *options) {
              device->architecture);
     device->has_wgmma = allows_wgmma(pool, options->isa) && device->architecture == 90;
     device->gpu.key = pool_printf(pool, "%s, %s%s%s", name, device->has_wgmma ? "sm_90" : "sm_80",
-                                  options->tf32 ? ", tf32" : "", options->atomics ? ", atomics" : "");
+                                  device->options.tf32 ? ", tf32" : "", options->atomics ? ", atomics" : "");
     return &device->gpu;
 }

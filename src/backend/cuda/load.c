@@ -35,6 +35,7 @@ GpuProgram *load_program(Pool *pool, const Gpu *gpu, const Plan *plan, void **pe
     const Device *device = device_of(gpu);
     GpuProgram *p = NEW(pool, GpuProgram, 1);
     *p = (GpuProgram){device, plan, .n_ports = plan->graph->n_inputs + plan->graph->n_outputs, .lock = new_lock(pool)};
+    p->checks_indices = checks_indices(plan->graph);
     p->stand_ins = NEW(pool, char *, p->n_ports);
     p->addresses = NEW(pool, char *, p->n_ports + 1);
     for (int i = 0; i < REPLAYS; i++) p->replays[i].addresses = NEW(pool, char *, p->n_ports + 1);

@@ -20,13 +20,15 @@ struct GpuProgram {
     Launch *launches;
     int n_launches, n_ports;
     char *persistent, *arena;
+    bool checks_indices;
     int *fault; /* in the host's memory: 1 + the id of a step that met an index out of range, or 0 */
 
     pthread_mutex_t *lock; /* guards all below */
     char **addresses;      /* of this run: the inputs, the outputs, and the arena */
     char **stand_ins;      /* by port: device memory for a tensor that kernels cannot use where it is */
     CUstream recorder;
-    CUstream owner; /* the last stream that used the program's own arena or stand-ins */
+    CUstream owner;   /* the last stream that used the program's own arena or stand-ins */
+    pthread_t thread; /* whose stream that was, if it is CUDA's per-thread one */
     bool has_owner;
     CUevent events[2];
     Replay replays[REPLAYS];

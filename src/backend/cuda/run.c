@@ -54,8 +54,10 @@ static CUresult copy_stand_ins(const GpuProgram *p, const GpuRun *run, CUstream 
 
 /* The last stream may be gone by now, so the whole device is waited for. */
 static CUresult take_own_memory(GpuProgram *p, CUstream stream) {
-    if (p->has_owner && p->owner != stream) TRY(driver.cuCtxSynchronize());
+    bool is_same = p->owner == stream && (stream != CU_STREAM_PER_THREAD || pthread_equal(p->thread, pthread_self()));
+    if (p->has_owner && !is_same) TRY(driver.cuCtxSynchronize());
     p->owner = stream;
+    p->thread = pthread_self();
     p->has_owner = true;
     return CUDA_SUCCESS;
 }
@@ -74,22 +76,29 @@ static CUresult enqueue(GpuProgram *p, const GpuRun *run, CUstream stream) {
     return run->step_seconds ? time_steps(p, stream, run->step_seconds) : CUDA_SUCCESS;
 }
 
-static const char *run_in_context(GpuProgram *p, const GpuRun *run, CUstream stream) {
-    if (run && run->arena && p->plan->main.arena_bytes && !is_usable(p, run->arena))
+static const char *start_run(GpuProgram *p, const GpuRun *run, CUstream stream) {
+    if (run->arena && p->plan->main.arena_bytes && !is_usable(p, run->arena))
         return "the arena is not in the GPU's memory";
-    CUresult result = run ? enqueue(p, run, stream) : CUDA_SUCCESS;
-    return driver_message(result || (run && !run->waits) ? result : driver.cuStreamSynchronize(stream));
+    return driver_message(enqueue(p, run, stream));
 }
 
+static const Node *take_fault(const GpuProgram *p) {
+    int fault = __atomic_exchange_n(p->fault, 0, __ATOMIC_RELAXED);
+    return fault ? p->plan->graph->nodes[fault - 1] : NULL;
+}
+
+/* A run that waits, and may meet a bad index, keeps the lock: so the fault that it finds is its own. */
 const char *run_program(GpuProgram *p, const GpuRun *run, void *stream, const Node **faulty) {
     *faulty = NULL;
     CUresult entered = driver.cuCtxPushCurrent(p->device->context);
     if (entered) return driver_message(entered);
+    bool keeps_lock = run && p->checks_indices;
     pthread_mutex_lock(p->lock);
-    const char *failure = run_in_context(p, run, stream);
-    int fault = __atomic_load_n(p->fault, __ATOMIC_RELAXED) ? __atomic_exchange_n(p->fault, 0, __ATOMIC_RELAXED) : 0;
-    if (fault) *faulty = p->plan->graph->nodes[fault - 1];
-    pthread_mutex_unlock(p->lock);
+    const char *failure = run ? start_run(p, run, stream) : NULL;
+    if (!keeps_lock) pthread_mutex_unlock(p->lock);
+    if (!failure && (!run || run->waits)) failure = driver_message(driver.cuStreamSynchronize(stream));
+    if (p->checks_indices && (!run || run->waits)) *faulty = take_fault(p);
+    if (keeps_lock) pthread_mutex_unlock(p->lock);
     driver.cuCtxPopCurrent(&(CUcontext){0});
     return failure;
 }

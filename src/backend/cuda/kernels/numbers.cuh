@@ -114,11 +114,20 @@ template <class T> INLINE typename T::Value wrapped(typename T::Value x) {
     return IS_REAL<typename T::Value> ? x : rounded<T>(x);
 }
 
+/* An inexact result gets an odd last bit, so that rounding it once more gives what rounding x would. */
+INLINE float on_the_way_down(double x) {
+    float near = x;
+    if (near == x || x != x) return near;
+    return __uint_as_float((__float_as_uint(near) - (fabs(double(near)) > fabs(x))) | 1);
+}
+
 template <class To, class From> INLINE typename To::Value cast(typename From::Value x) {
     using Result = typename To::Value;
     using Source = typename From::Value;
     x = rounded<From>(x);
     if (IS_BOOLEAN<To>) return x != 0;
+    if (IS_REAL<Result> && To::BITS < 32 && (sizeof x == 8 || (!IS_REAL<Source> && From::BITS == 32)))
+        return rounded<To>(on_the_way_down(x));
     if (IS_REAL<Result> || !IS_REAL<Source>) return rounded<To>(Result(x));
     if (x <= Source(To::lowest())) return To::lowest();
     return x >= Source(To::highest()) ? To::highest() : x == x ? Result(x) : 0;

@@ -32,8 +32,8 @@ template <class Side> struct Tile {
 /* x rounded to tf32; the rest makes a second operand. An infinity goes into that, which meets only upper parts, and no
  * rest that might be zero or of the other sign. */
 INLINE float upper_part(float x) {
-    float upper = __uint_as_float((__float_as_uint(x) + 0x1000) & 0xffffe000);
-    return fabsf(upper) < infinity() ? upper : copysignf(1, x);
+    uint32 half = fabsf(x) < 0x1.ffcp127f ? 0x1000 : 0;
+    return fabsf(x) < infinity() ? __uint_as_float((__float_as_uint(x) + half) & 0xffffe000) : copysignf(1, x);
 }
 
 /* One of `count` equal shares of a thread's pieces, or none if `index` is out of range. */

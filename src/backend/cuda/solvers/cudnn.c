@@ -163,6 +163,7 @@ static Descriptor operation_graph(const Script *script, const Call *call, cudnnH
     int64_t count = 1;
     if (call->has_addend) terms[count++ - 1] = operand_tensor(script, call, ADDEND);
     if (call->has_bias) terms[count++ - 1] = operand_tensor(script, call, BIAS);
+    if (count > 1 && (!terms[0] || !terms[count - 2])) return NULL;
     count += call->clamps;
     for (int i = 0; i < count; i++)
         results[i] = i + 1 < count ? tensor(script, script->node->shape, SNUG_F32, CALL_OPERANDS + i)

@@ -13,7 +13,8 @@ const char *check_operands(const Script *script) {
 /* The one instruction that reads this one, or NULL. `other` gets its second operand, if it has one. */
 static const Instr *sole_reader(const Expr *expr, int at, const Instr **other) {
     const Instr *reader = NULL;
-    for (const Instr *instr = expr->instrs + at + 1; instr < expr->instrs + expr->count; instr++) {
+    for (int later = at + 1; later < expr->count; later++) {
+        const Instr *instr = &expr->instrs[later];
         for (int i = 0; i < arity(instr->op); i++) {
             if (instr->arg[i] != at) continue;
             if (reader) return NULL;
