@@ -4,7 +4,6 @@
 #include <stdlib.h>
 
 #include "backend/tuning_keys.h"
-#include "base/hash.h"
 #include "graph/builders.h"
 
 extern const Solver map_solver, reduce_solver, pool_solver, norm_solver, gather_solver, resample_solver, scatter_solver,
@@ -207,54 +206,13 @@ static Proposal best_proposal(Pool *pool, const Node *node, const Preferences *p
     return proposal;
 }
 
-static Value add_pack(Graph *g, const Node *node, const Proposal *proposal) {
+static void add_pack(Graph *g, Value node, const Proposal *proposal) {
     int count = proposal->pack_sums ? 2 : 1;
-    return add_node(
+    Value pack = add_node(
         g, (Node){PRIM_PACK, SNUG_F32, proposal->packed, .in = node->in + 2 - count, .n_in = count, .n_core = count,
                   .pack = {proposal->packed_channels}, .name = proposal->pack_sums ? NULL : viewed(node->in[1])->name,
                   .offer = pool_copy(g->pool, &proposal->pack, 1, sizeof(Offer)), .problem = node->problem});
-}
-
-/* All that decides the bytes of a product's pack. Its fields are equally wide, so that it has no padding. */
-typedef struct {
-    int64_t source, offset, shape[MAX_RANK], strides[MAX_RANK];
-    int64_t packer, variant, left_type, channels, packed[MAX_RANK];
-} PackKey;
-
-typedef struct {
-    PackKey key;
-    Value pack;
-    UT_hash_handle hh;
-} SharedPack;
-
-/* Products with the same constant weights, like the steps of a recurrent layer, read one pack. */
-static Value shared_pack(Graph *g, const Node *node, const Proposal *proposal, SharedPack **table) {
-    Pool *pool = g->pool;
-    const Node *weights = node->in[WEIGHTS];
-    PackKey key = {(intptr_t)viewed(weights), .packer = (intptr_t)proposal->pack.run, proposal->pack.variant,
-                   node->in[0]->dtype, proposal->packed_channels};
-    for (const Node *view = weights; is_view(view); view = view->in[0]) key.offset += view_offset(view);
-    memcpy(key.shape, weights->shape.dim, weights->shape.rank * sizeof *key.shape);
-    memcpy(key.strides, weights->strides.dim, weights->shape.rank * sizeof *key.strides);
-    memcpy(key.packed, proposal->packed.dim, proposal->packed.rank * sizeof *key.packed);
-    SharedPack *shared;
-    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): it cannot follow the bytes of a number */
-    HASH_FIND(hh, *table, &key, sizeof key, shared);
-    if (shared) return shared->pack;
-    shared = pool_copy(pool, &(SharedPack){key, add_pack(g, node, proposal)}, 1, sizeof *shared);
-    HASH_ADD(hh, *table, key, sizeof key, shared);
-    return shared->pack;
-}
-
-typedef struct {
-    Preferences preferences;
-    SharedPack *packs;
-} Chooser;
-
-static void read_pack(Graph *g, Value node, const Proposal *proposal, Chooser *chooser) {
-    bool is_shared = node->prim == PRIM_MATMUL && node->in[WEIGHTS]->constant && !chooser->preferences.gpu;
-    node->in[WEIGHTS] = is_shared ? shared_pack(g, node, proposal, &chooser->packs) : add_pack(g, node, proposal);
-    if (proposal->pack_sums) node->in[0] = node->in[WEIGHTS];
+    node->in[2 - count] = node->in[1] = pack;
 }
 
 static Value stored_in_order(Graph *g, Value x, const Shape *order) {
@@ -273,8 +231,7 @@ static Value copy_result(Graph *g, const Node *node) {
 }
 
 static Value choose(Graph *g, Value node, void *context) {
-    Chooser *chooser = context;
-    const Preferences *preferences = &chooser->preferences;
+    const Preferences *preferences = context;
     if (!is_step(node) || node->offer) return KEEP;
     if (preferences->tuning && is_tunable(node->prim, preferences->gpu))
         node->problem = problem_key(g->pool, node, preferences->tuning_machine);
@@ -293,7 +250,7 @@ static Value choose(Graph *g, Value node, void *context) {
     }
     if (proposal.weight_order.rank) node->in[WEIGHTS] = stored_in_order(g, node->in[WEIGHTS], &proposal.weight_order);
     proposal.pack.choice = proposal.offer.choice;
-    if (proposal.pack.run) read_pack(g, node, &proposal, chooser);
+    if (proposal.pack.run) add_pack(g, node, &proposal);
     return needs_result_copy(node, &proposal) ? copy_result(g, node) : KEEP;
 }
 
@@ -320,8 +277,8 @@ static double weight_bandwidth(const Graph *g, const Machine *machine) {
 void choose_solvers(Graph *g, const Preferences *preferences) {
     if (preferences->forced) check_solver_name(g->pool, preferences->forced, preferences->gpu);
     sweep(g);
-    Chooser chooser = {*preferences};
-    chooser.preferences.layers_after = count_layers_after(g);
-    chooser.preferences.weight_bandwidth = weight_bandwidth(g, &preferences->cpu->machine);
-    rewrite(g, choose, &chooser);
+    Preferences own = *preferences;
+    own.layers_after = count_layers_after(g);
+    own.weight_bandwidth = weight_bandwidth(g, &own.cpu->machine);
+    rewrite(g, choose, &own);
 }
