@@ -59,6 +59,13 @@ def test_strassen_keeps_large_values_from_small_ones(multiply, rng, uneven, spre
     assert max(worst_error(got, x, w, 0), worst_error(got, x, w, 1)) < 5e-6
 
 
+@pytest.mark.parametrize("size", [1e2, 1e3, 1e5])
+def test_strassen_keeps_a_huge_feature_from_the_columns_that_ignore_it(multiply, rng, size):
+    x, w = normal(rng, 128, 128), normal(rng, 128, 128)
+    x[:, 7], w[7, ::32], w[7, 48:64] = size * (2 + rng.random(128)), 0, 0
+    assert worst_error(multiply(x, w, *STRASSEN), x, w, 0) < 1e-5
+
+
 def test_strassen_leaves_what_is_not_finite_in_place(multiply, rng):
     x, w = normal(rng, 20, 256), normal(rng, 256, 192)
     x[3, 7], x[8, 200], x[12], w[131, 70], w[2, 150] = np.nan, np.inf, 0, -np.inf, np.nan

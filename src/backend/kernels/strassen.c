@@ -84,12 +84,14 @@ void KERNEL(strassen_gemm)(const Gemm *gemm) {
     for (; left; left--) multiply_across(gemm, gemm->m - 2 * left, 1, &ahead);
 }
 
-/* 0 for a row with terms in one lane only, so that a one-hot row picks its weights exactly. */
+/* 0 for a row in which a few terms dwarf the rest: the columns that ignore those would get their rounding errors. That
+ * also lets a one-hot row pick its weights exactly. */
 INLINE float size_of_row(const float *x, int64_t depth) {
     vf32 squares = splat(0);
     EACH_VECTOR(at, count, depth, squares = multiply_add(load_some(x + at, count), load_some(x + at, count), squares));
-    uint32_t lanes = nonzero_lanes(squares);
-    return lanes & (lanes - 1) ? fold_lanes(SNUG_F32, OP_ADD, squares)[0] : 0;
+    float size = fold_lanes(SNUG_F32, OP_ADD, squares)[0];
+    uint32_t sizable = nonzero_lanes((vf32)(squares > splat(size * 0x1p-12f)));
+    return 2 * __builtin_popcount(sizable) >= LANES ? size : 0;
 }
 
 void KERNEL(match_rows)(const float *x, int64_t stride, int64_t pairs, int64_t depth, bool *alike) {
