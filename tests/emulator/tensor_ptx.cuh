@@ -4,7 +4,7 @@
 INLINE char *shared_memory() { return block_memory; }
 INLINE uint32 shared_address(const char *place) { return place - block_memory; }
 
-template <int BYTES, bool> INLINE void start_copy(char *to, const void *from, bool is_real) {
+template <int BYTES> INLINE void start_copy(char *to, const void *from, bool is_real) {
     begin_copy(to, from, BYTES, is_real);
 }
 

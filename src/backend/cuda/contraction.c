@@ -22,16 +22,6 @@ Walk walk_result(const Operand *out, int skipped) {
     return walk;
 }
 
-void postpone_parts(Walk *walk, int64_t part) {
-    Digit *first = walk->digits, rest = *first;
-    if (first->extent <= part || first->extent % part) return;
-    rest.extent /= part;
-    for (Side side = LEFT; side <= RIGHT; side++) rest.strides[side] *= part;
-    rest.out_step *= part;
-    first->extent = part;
-    add_digit(walk, rest);
-}
-
 /* ---- Runs ---- */
 
 /* How many digits such a run spans, or -1. */

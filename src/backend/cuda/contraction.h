@@ -49,9 +49,6 @@ Walk walk_result(const Operand *out, int skipped);
  * looks for a maximum, the right operand's offset is its position. */
 Contractions contractions_of(const Script *script, const Work *work);
 
-/* Cuts the fastest digit, if it is a multiple of `part`, and makes the parts its slowest. */
-void postpone_parts(Walk *walk, int64_t part);
-
 /* Whether each `count` indices of one of c's walks, from a multiple of that, are evenly spaced in an operand, and all
  * in the padding or none. */
 bool has_runs(const Walk *walk, Side side, int count);

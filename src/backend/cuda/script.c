@@ -100,7 +100,7 @@ static double bytes_in(const Operand *x) {
 }
 
 void add_seconds(Script *script, const Work *work, double arithmetic) {
-    const double reachable = 0.69;
+    const double reachable = 0.85;
     double bytes = bytes_in(&work->out);
     for (int i = 0; i < work->n_in; i++) bytes += bytes_in(&work->in[i]);
     script->seconds += LAUNCH_SECONDS + overlapped(arithmetic, bytes / (reachable * script->device->bandwidth));

@@ -65,7 +65,6 @@ template <class Meanwhile> INLINE void start_stage(Sums &sums, const char *a, co
         multiply_slice(sums, a + (term == 0) * Tile<Left>::PART_BYTES, b + (term == 1) * Tile<Right>::PART_BYTES,
                        step % SLICES, PRECISION != SPLIT || step);
         if (step == STEPS - 1) group_products();
-        if (KNOB_INTERLEAVE) meanwhile(step);
+        meanwhile(step);
     }
-    UNROLL for (int step = 0; step < STEPS && !KNOB_INTERLEAVE; step++) meanwhile(step);
 }

@@ -10,9 +10,9 @@ INLINE char *shared_memory() {
 INLINE uint32 shared_address(const char *place) { return __cvta_generic_to_shared(place); }
 
 /* Stores zeros, and reads nothing, unless `is_real`. */
-template <int BYTES, bool KEEPS_IN_L1> INLINE void start_copy(char *to, const void *from, bool is_real) {
+template <int BYTES> INLINE void start_copy(char *to, const void *from, bool is_real) {
     uint32 target = shared_address(to), size = is_real ? BYTES : 0;
-    if constexpr (BYTES == 16 && !KEEPS_IN_L1)
+    if constexpr (BYTES == 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(from), "r"(size) : "memory");
     else
         asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(target), "l"(from), "r"(size), "n"(BYTES)

@@ -6,7 +6,6 @@
  *     PATH       what neighbouring threads take
  *     UNIT       the elements of a thread's piece; they lie STEP apart if IS_REGULAR, and are one access if AT_ONCE
  *     IS_COPIED  whether pieces go straight to the tile, and not through registers
- *     IS_REREAD  whether the next stages read much the same memory, for other taps
  *     Item       the type in the tile */
 #pragma once
 
@@ -100,8 +99,7 @@ template <class Side> struct Loader : Tile<Side> {
                 if (FILL && Side::IS_LEFT && !is_real(i, spot, depth))
                     *(Piece *)to = padding();
                 else
-                    start_copy<sizeof(Piece), Side::IS_REREAD>(to, Source::address(arguments, offset_of(spot)),
-                                                               is_real(i, spot, depth));
+                    start_copy<sizeof(Piece)>(to, Source::address(arguments, offset_of(spot)), is_real(i, spot, depth));
             });
     }
 

@@ -107,7 +107,7 @@ Operand with_padded_rows(Script *script, const Operand *x, Shape order, int64_t 
 /* ---- Split sums ---- */
 
 double slab_seconds(const Device *device, const Work *work, int64_t splits) {
-    const double slab_passes = 2;
+    const double slab_passes = 1.6;
     return slab_passes * (double)splits * (double)bytes_of(work->core, volume(&work->out.shape)) / device->bandwidth;
 }
 

@@ -92,7 +92,7 @@ TiledGemm plan_gemm(const Device *device, const Work *work, const Contraction *c
 
 /* Of all threads' instructions for a stage of one operand. */
 static double feed_cycles(const TiledGemm *g, Side side) {
-    const double per_piece = 0.036, per_gathered = 0.05, per_stray = 0.26, per_held_byte = 0.01;
+    const double per_piece = 0.21, per_gathered = 0.2, per_stray = 0.18, per_held_byte = 0.0086;
     const Feed *feed = &g->feeds[side];
     double elements = feed->at_once ? 0 : feed->unit * (feed->is_regular ? per_gathered : per_stray);
     return count_pieces(feed) * (per_piece + elements) +
@@ -101,7 +101,7 @@ static double feed_cycles(const TiledGemm *g, Side side) {
 
 /* What a stage takes of a processor: of its tensor cores, its shared memory, and its way from the caches. */
 static double stage_cycles(const Device *device, const TiledGemm *g) {
-    const double per_product = 0.014, per_shared_row = 1.3;
+    const double per_product = 0.042, per_shared_row = 1.2;
     double rows = g->feeds[LEFT].lines, columns = g->feeds[RIGHT].lines, band = device->has_wgmma ? 64 : 16;
     double products = g->precision == SPLIT ? 3 : 1;
     double multiplying = per_product * products * rows * columns * (device->architecture == 90 ? 1 : 2);
@@ -112,7 +112,7 @@ static double stage_cycles(const Device *device, const TiledGemm *g) {
 
 /* Blocks on one processor share its throughput, and hide each other's waits. */
 double gemm_seconds(const Device *device, const TiledGemm *g) {
-    const double per_sum = 0.18, wait_per_sum = 0.024, wait_per_tile = 230, wait_per_stage = 37, latency = 1000;
+    const double per_sum = 0.15, wait_per_sum = 0.017, wait_per_tile = 82, wait_per_stage = 9.7, latency = 410;
     double stages = (double)ceil_div(g->stages, g->splits), stage = stage_cycles(device, g);
     double tiles = (double)ceil_div(g->tiles * g->splits, device->processors), waves = ceil(tiles / g->blocks);
     double sums = g->feeds[LEFT].lines * g->feeds[RIGHT].lines;
@@ -141,20 +141,13 @@ static void write_instructions(Kernel *k, const TiledGemm *g) {
         say(k, "#define WGMMA_FLAGS \"%s\"", is_float(a) ? ", 1, 1" : "");
 }
 
-static bool has_taps(const Node *node) {
-    for (int axis = 0; node->prim == PRIM_CONV && axis < node->shape.rank - 2; axis++)
-        if (node->conv.taps[axis].size > node->conv.taps[axis].stride) return true;
-    return false;
-}
-
 static void write_feed(Kernel *k, const TiledGemm *g, Side side) {
     const Feed *feed = &g->feeds[side];
     say(k, "struct %s {\n    using Source = In%d;\n    using Item = %s;\n    using Lines = %s;",
         side ? "Right" : "Left", side, dtypes[feed->item].name, side ? "Columns" : "Rows");
     say(k, "    static constexpr int IS_LEFT = %d, LINES = %d, PATH = %d, UNIT = %d, IS_REGULAR = %d, AT_ONCE = %d;",
         side == LEFT, feed->lines, feed->path, feed->unit, feed->is_regular, feed->at_once);
-    say(k, "    static constexpr bool IS_COPIED = %d, IS_REREAD = %d;", feed->is_copied,
-        side == LEFT && has_taps(k->script->node));
+    say(k, "    static constexpr bool IS_COPIED = %d;", feed->is_copied);
     say(k, "    static constexpr Index STEP = %lld;\n};", (long long)first_stride(&g->c->depth, side));
 }
 
@@ -175,7 +168,6 @@ void add_gemm(Script *script, const Work *work, const TiledGemm *g) {
     write_feed(&k, g, RIGHT);
     say(&k, "constexpr int ROWS = %d, PRECISION = %d, SLOTS = %d, PENDING = %d, BLOCKS = %d;", g->feeds[LEFT].lines,
         g->precision, g->slots, g->pending, g->blocks);
-    say(&k, "#define KNOB_INTERLEAVE 1");
     say(&k, "constexpr bool HAS_WEIGHTS = %d, STORES_DOWN = %d;", work->in[RIGHT].is_constant,
         stores_down(&work->out, c));
     end_kernel(&k, "gemm.cuh", (Grid){g->tiles, g->splits, g->threads, g->shared_bytes}, 1);

@@ -37,20 +37,8 @@ static bool has_weights(const Node *node) {
     return node->prim == PRIM_MATMUL || node->conv.direction != CONV_BACKWARD_WEIGHTS;
 }
 
-/* A few channels go through all the taps before the next do, so that the image is read from L1 after the first tap. */
-static void keep_taps_together(const Node *node, const Work *work, Contraction *c) {
-    enum { FEW_PLANES = 8 };
-    Walk *walk = has_weights(node) ? &c->depth : &c->rows;
-    if (node->prim != PRIM_CONV || walk->count < 2 ||
-        walk->digits->extent != work->in->shape.dim[node->shape.rank - 1] / node->conv.groups)
-        return;
-    bool fills_rows = has_weights(node) || first_stride(walk, LEFT) == 1;
-    postpone_parts(walk, fills_rows ? ROW_BYTES / element_bytes(work->in->dtype) : FEW_PLANES);
-}
-
 static const char *multiply(Script *script, const Work *work) {
     Contractions all = contractions_of(script, work);
-    for (int i = 0; i < all.count; i++) keep_taps_together(script->node, work, &all.parts[i]);
     int64_t splits = decide(script, script->is_draft ? best_splits(script, work, all) : 0);
     if (!splits) return "needs more registers or shared memory than such a tile leaves";
     Work parts = begin_split(script, work, FOLD_SUM, splits);
