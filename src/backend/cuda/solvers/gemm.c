@@ -88,7 +88,7 @@ TiledGemm plan_gemm(const Device *device, const Work *work, const Contraction *c
 
 /* ---- Time ---- */
 
-/* The constants are cycles, fitted to the layers of ResNet-50 and to gradients on an H200. */
+/* The constants are cycles, fitted to the layers of ResNet-50 and to gradients on an H100. */
 
 /* Of all threads' instructions for a stage of one operand. */
 static double feed_cycles(const TiledGemm *g, Side side) {
