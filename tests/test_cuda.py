@@ -18,7 +18,7 @@ from test_conv import random_descriptor, solve
 EMULATOR = TOOL.parent.parent / "tests/emulator"
 HAS_GPU = Path("/dev/nvidiactl").exists() and ctypes.util.find_library("cuda")
 CASES = int(os.environ.get("SNUG_CUDA_CASES", "1"))
-TILES = range(8)
+TILES = [0, 3] if IS_SANITIZED else range(8)  # the sanitizers see only the host's code
 TYPES = ["f32", "f16", "bf16", "tf32", "u8:s8:s32", "s8:u8:s8"]
 
 pytestmark = pytest.mark.skipif(not (EMULATOR / "libcuda.so.1").exists(), reason="built without CUDA")
@@ -86,7 +86,7 @@ def test_tensor_cores_match_the_reference(snug, tile, isa):
 
 @pytest.mark.parametrize("types", TYPES)
 def test_plain_cores_match_the_reference(snug, types):
-    assert all(solve_random(snug, "cuda_conv", seed, types) for seed in range(2 * CASES))
+    assert all(solve_random(snug, "cuda_conv", seed, types) for seed in range((1 if IS_SANITIZED else 2) * CASES))
 
 
 @needs_gpu
@@ -198,6 +198,7 @@ def test_a_damaged_kernel_cache_is_mended(snug, onnx_file, tmp_path):
     snug(*arguments, env={"SNUG_KERNEL_CACHE": "model.onnx/kernels"})
 
 
+@pytest.mark.skipif(IS_SANITIZED, reason="NVRTC is slow under the sanitizers")
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles_with_nvrtc(snug, onnx_file, tmp_path, architecture):
     """The emulator's driver loads these, but cannot run them."""
