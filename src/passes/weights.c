@@ -105,11 +105,8 @@ static Value read_narrow(Graph *g, Value node, void *context) {
 
 /* The bf16 that x was widened from, or NULL. */
 static Value as_bf16(Graph *g, Value x) {
-    Views views = {0};
-    for (; views.count < MOST_VIEWS && is_view(x); x = x->in[0]) views.at[views.count++] = x;
-    if (!is_op(x, OP_CAST) || x->in[0]->dtype != SNUG_BF16) return NULL;
-    for (x = x->in[0]; views.count;) x = same_view(g, views.at[--views.count], x);
-    return x;
+    Value narrow = before_widening(g, x);
+    return narrow != x && narrow->dtype == SNUG_BF16 ? narrow : NULL;
 }
 
 /* A convolution whose weights change is left to the f32 solvers, which take more layouts. */

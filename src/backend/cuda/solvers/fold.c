@@ -163,8 +163,7 @@ static const char *write_fold(Script *script) {
     Fold fold = node->prim == PRIM_REDUCE   ? node->reduce.fold
                 : node->prim == PRIM_WINDOW ? node->window.fold
                                             : FOLD_SUM;
-    if (node->prim == PRIM_MATMUL || (node->prim == PRIM_CONV && node->conv.direction != CONV_BACKWARD_WEIGHTS))
-        order_weights(script, identity_order(node->shape.rank));
+    if (has_weights(node)) order_weights(script, identity_order(node->shape.rank));
     Contractions all = contractions_of(script, work);
     int64_t splits = decide(script, count_splits(script->device, work, all.parts, fold));
     Work parts = begin_split(script, work, fold, splits);

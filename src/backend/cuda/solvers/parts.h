@@ -31,6 +31,10 @@ double slab_seconds(const Device *device, const Work *work, int64_t splits);
 /* An order of a convolution's weights with the taps in the middle. */
 Shape filter_order(const Node *conv, bool outputs_first);
 
+static inline bool has_weights(const Node *node) {
+    return node->prim == PRIM_MATMUL || (node->prim == PRIM_CONV && node->conv.direction != CONV_BACKWARD_WEIGHTS);
+}
+
 static inline Shape by_columns(int rank) {
     Shape order = identity_order(rank);
     SWAP(order.dim[rank - 2], order.dim[rank - 1]);

@@ -33,10 +33,6 @@ static int64_t best_splits(const Script *script, const Work *work, Contractions 
     return least < INFINITY ? best : 0;
 }
 
-static bool has_weights(const Node *node) {
-    return node->prim == PRIM_MATMUL || node->conv.direction != CONV_BACKWARD_WEIGHTS;
-}
-
 static const char *multiply(Script *script, const Work *work) {
     Contractions all = contractions_of(script, work);
     int64_t splits = decide(script, script->is_draft ? best_splits(script, work, all) : 0);
