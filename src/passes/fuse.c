@@ -92,6 +92,20 @@ static bool only_widens(const Node *x) {
            !is_step(x->in[0]) && has_dense_rows(x->in[0]);
 }
 
+static bool cpu_fuses(const Fusion *f, const Node *x, const Node *map) {
+    if (x->prim == PRIM_MAP) return true;
+    if (is_int8(x->dtype) && !is_int8(map->dtype)) return false; /* its readers widen bytes as cheaply */
+    /* An epilogue runs in place on what the step stored, unless that is a norm or a product of quads. */
+    return !f->step && dtypes[core_dtype(x)].bits == 32 &&
+           (dtypes[map->dtype].bits == 32 || multiplies_quads(x) || x->prim == PRIM_NORM);
+}
+
+/* Its epilogues run in registers, so their types are free. */
+static bool gpu_fuses(const Fusion *f, const Node *x, const Node *map) {
+    if (is_widening(map)) return false;
+    return is_int8(x->dtype) ? cpu_fuses(f, x, map) : x->prim == PRIM_MAP || !f->step;
+}
+
 static bool may_take_in(const Graph *g, const Fusion *f, const Node *map, int operand) {
     const Node *x = f->operands[operand];
     int core = f->step ? f->step->n_core : 0;
@@ -99,13 +113,7 @@ static bool may_take_in(const Graph *g, const Fusion *f, const Node *map, int op
         !same_extents(x, map) || x->constant != map->constant || !is_vectorisable(x) ||
         core + f->n_operands + x->n_in >= MAX_OPERANDS || f->n_instrs + x->expr.count >= MAX_INSTRS)
         return false;
-    if (g->is_for_gpu && !x->constant && is_widening(map)) return false;
-    if (x->prim == PRIM_MAP) return true;
-    if (g->is_for_gpu && !x->constant && !is_int8(x->dtype)) return !f->step;
-    if (is_int8(x->dtype) && !is_int8(map->dtype)) return false; /* its readers widen bytes as cheaply */
-    /* An epilogue runs in place on what the step stored, unless that is a norm or a product of quads. */
-    return !f->step && dtypes[core_dtype(x)].bits == 32 &&
-           (dtypes[map->dtype].bits == 32 || multiplies_quads(x) || x->prim == PRIM_NORM);
+    return (g->is_for_gpu && !x->constant ? gpu_fuses : cpu_fuses)(f, x, map);
 }
 
 /* The latest operand goes first: it has to be computed last anyway. */
