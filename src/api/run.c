@@ -38,7 +38,7 @@ static snug_status report_run(const Node *faulty, snug_error *error) {
     return faulty ? report(error, SNUG_INVALID, "%s: %s", origin_of(faulty), fault_of(faulty)) : SNUG_OK;
 }
 
-static snug_status run_on_gpu(const snug_program *program, const GpuRun *run, void *stream, snug_error *error) {
+static snug_status run_on_gpu(const snug_program *program, const RunRequest *run, void *stream, snug_error *error) {
     const Node *faulty;
     const char *failure = program->gpu->run(program->on_gpu, run, stream, &faulty);
     return failure ? report(error, SNUG_INTERNAL, "CUDA cannot run the program: %s", failure)
@@ -56,7 +56,7 @@ static snug_status run_on_cpu(const snug_program *program, const Execution *exec
     return report_run(faulty, error);
 }
 
-static snug_status execute(const snug_program *program, GpuRun run, void *stream, snug_error *error) {
+static snug_status execute(const snug_program *program, RunRequest run, void *stream, snug_error *error) {
     if (check_runnable(program, error)) return SNUG_INVALID;
     if (!program->is_bound)
         return report(error, SNUG_INVALID, "the program has constant inputs, and needs snug_bind first");
@@ -81,22 +81,22 @@ static snug_status execute(const snug_program *program, GpuRun run, void *stream
 
 snug_status execute_timed(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
                           double *seconds, snug_error *error) {
-    return execute(program, (GpuRun){inputs, outputs, arena, .waits = true, .step_seconds = seconds}, NULL, error);
+    return execute(program, (RunRequest){inputs, outputs, arena, .waits = true, .step_seconds = seconds}, NULL, error);
 }
 
 snug_status time_execution(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
                            double *seconds, snug_error *error) {
-    return execute(program, (GpuRun){inputs, outputs, arena, .waits = true, .seconds = seconds}, NULL, error);
+    return execute(program, (RunRequest){inputs, outputs, arena, .waits = true, .seconds = seconds}, NULL, error);
 }
 
 snug_status snug_execute(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
                          snug_error *error) {
-    return execute(program, (GpuRun){inputs, outputs, arena, .waits = true}, NULL, error);
+    return execute(program, (RunRequest){inputs, outputs, arena, .waits = true}, NULL, error);
 }
 
 snug_status snug_enqueue(const snug_program *program, const void *const *inputs, void *const *outputs, void *arena,
                          void *stream, snug_error *error) {
-    return execute(program, (GpuRun){inputs, outputs, arena}, stream, error);
+    return execute(program, (RunRequest){inputs, outputs, arena}, stream, error);
 }
 
 snug_status snug_wait(const snug_program *program, void *stream, snug_error *error) {

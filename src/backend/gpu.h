@@ -1,20 +1,11 @@
 /* All that the rest of snug knows of a GPU back end. */
 #pragma once
 
+#include "backend/request.h"
 #include "graph/plan.h"
 
 typedef struct Gpu Gpu;
 typedef struct GpuProgram GpuProgram;
-
-/* Tensors may be in the host's memory or the GPU's. */
-typedef struct {
-    const void *const *inputs;
-    void *const *outputs;
-    void *arena;          /* NULL for the program's own */
-    bool waits;           /* until the stream has done the run */
-    double *seconds;      /* if not NULL, gets the time of a replay on tensors that are on the GPU already */
-    double *step_seconds; /* if not NULL, each step's time is added here, by node id */
-} GpuRun;
 
 struct Gpu {
     const char *key; /* the model and all options that a timing depends on */
@@ -24,7 +15,7 @@ struct Gpu {
 
     /* With no run, it only waits for `stream`. Returns the driver's complaint, or NULL. After waiting, `faulty`
      * gets a step that has met an index out of range since the last wait, or NULL. */
-    const char *(*run)(GpuProgram *program, const GpuRun *run, void *stream, const Node **faulty);
+    const char *(*run)(GpuProgram *program, const RunRequest *run, void *stream, const Node **faulty);
 
     void *(*allocate)(Pool *pool, const Gpu *gpu, int64_t bytes); /* until the pool is freed; NULL for 0 bytes */
 

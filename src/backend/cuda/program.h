@@ -36,7 +36,7 @@ struct GpuProgram {
 };
 
 GpuProgram *load_program(Pool *pool, const Gpu *gpu, const Plan *plan, void **persistent);
-const char *run_program(GpuProgram *program, const GpuRun *run, void *stream, const Node **faulty);
+const char *run_program(GpuProgram *program, const RunRequest *run, void *stream, const Node **faulty);
 
 /* ---- launch.c: these use the program's `addresses` ---- */
 

@@ -7,7 +7,7 @@ static const Port *port_at(const GpuProgram *p, int index) {
 }
 
 /* NULL for a port that a run does not touch. */
-static char *given_address(const GpuProgram *p, const GpuRun *run, int index) {
+static char *given_address(const GpuProgram *p, const RunRequest *run, int index) {
     int n_inputs = p->plan->graph->n_inputs;
     if (!port_at(p, index)->bytes) return NULL;
     if (index >= n_inputs) return run->outputs[index - n_inputs];
@@ -22,7 +22,7 @@ static bool is_usable(const GpuProgram *p, const void *address) {
     return type == CU_MEMORYTYPE_DEVICE && gpu == p->device->options.gpu && !((uintptr_t)address % WIDEST_ACCESS);
 }
 
-static CUresult choose_addresses(GpuProgram *p, const GpuRun *run, bool *uses_own_memory) {
+static CUresult choose_addresses(GpuProgram *p, const RunRequest *run, bool *uses_own_memory) {
     *uses_own_memory = !run->arena && p->arena;
     p->addresses[p->n_ports] = run->arena ? run->arena : p->arena;
     for (int i = 0; i < p->n_ports; i++) {
@@ -42,7 +42,7 @@ static bool has_gaps(const Port *port) {
     return volume(&shape) * dtypes[port->tensor.dtype].bits < 8 * port->bytes;
 }
 
-static CUresult copy_stand_ins(const GpuProgram *p, const GpuRun *run, CUstream stream, bool back) {
+static CUresult copy_stand_ins(const GpuProgram *p, const RunRequest *run, CUstream stream, bool back) {
     for (int i = 0; i < p->n_ports; i++) {
         CUdeviceptr given = (CUdeviceptr)given_address(p, run, i), used = (CUdeviceptr)p->addresses[i];
         bool is_output = i >= p->plan->graph->n_inputs;
@@ -63,7 +63,7 @@ static CUresult take_own_memory(GpuProgram *p, CUstream stream) {
 }
 
 /* If the caller is recording a graph of its own, the launches join that. */
-static CUresult enqueue(GpuProgram *p, const GpuRun *run, CUstream stream) {
+static CUresult enqueue(GpuProgram *p, const RunRequest *run, CUstream stream) {
     bool uses_own_memory;
     CUstreamCaptureStatus is_recording;
     TRY(driver.cuStreamIsCapturing(stream, &is_recording));
@@ -76,7 +76,7 @@ static CUresult enqueue(GpuProgram *p, const GpuRun *run, CUstream stream) {
     return run->step_seconds ? time_steps(p, stream, run->step_seconds) : CUDA_SUCCESS;
 }
 
-static const char *start_run(GpuProgram *p, const GpuRun *run, CUstream stream) {
+static const char *start_run(GpuProgram *p, const RunRequest *run, CUstream stream) {
     if (run->arena && p->plan->main.arena_bytes && !is_usable(p, run->arena))
         return "the arena is not in the GPU's memory";
     return driver_message(enqueue(p, run, stream));
@@ -88,7 +88,7 @@ static const Node *take_fault(const GpuProgram *p) {
 }
 
 /* A run that waits, and may meet a bad index, keeps the lock: so the fault that it finds is its own. */
-const char *run_program(GpuProgram *p, const GpuRun *run, void *stream, const Node **faulty) {
+const char *run_program(GpuProgram *p, const RunRequest *run, void *stream, const Node **faulty) {
     *faulty = NULL;
     CUresult entered = driver.cuCtxPushCurrent(p->device->context);
     if (entered) return driver_message(entered);
