@@ -22,6 +22,7 @@ static inline Dtype wide_float(Dtype dtype) { return dtype == SNUG_F64 ? SNUG_F6
 /* Whether the vector kernels can hold it in a 32-bit lane. */
 static inline bool fits_lane(Dtype dtype) { return dtype != SNUG_S64 && dtypes[dtype].bits >= 8 && !is_rare(dtype); }
 
+static inline bool is_half_float(Dtype dtype) { return dtype == SNUG_F16 || dtype == SNUG_BF16; }
 static inline bool is_int8(Dtype dtype) { return dtype == SNUG_S8 || dtype == SNUG_U8; }
 static inline int64_t bytes_of(Dtype dtype, int64_t elements) { return ceil_div(elements * dtypes[dtype].bits, 8); }
 

@@ -11,7 +11,7 @@ static bool is_lone(const Node *x, Opcode op) {
 /* The f16 or bf16 that x widens, or NULL. */
 static Value halves_under(const Node *x) {
     if (!is_lone(x, OP_CAST) || x->dtype != SNUG_F32 || !has_dense_rows(x->in[0])) return NULL;
-    return x->in[0]->dtype == SNUG_F16 || x->in[0]->dtype == SNUG_BF16 ? x->in[0] : NULL;
+    return is_half_float(x->in[0]->dtype) ? x->in[0] : NULL;
 }
 
 /* The step with other inputs of its own, and the same epilogue. */

@@ -8,9 +8,7 @@ typedef struct {
     Value levels, zero, scale;
 } Filter;
 
-static bool is_narrow(Dtype dtype) {
-    return dtype == SNUG_F16 || dtype == SNUG_BF16 || is_int8(dtype) || dtypes[dtype].bits == 4;
-}
+static bool is_narrow(Dtype dtype) { return is_half_float(dtype) || is_int8(dtype) || dtypes[dtype].bits == 4; }
 
 static bool find_filter(Graph *g, Value x, int depth, Filter *f) {
     enum { DEEPEST = 12 };

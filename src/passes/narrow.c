@@ -9,7 +9,7 @@ Value before_widening(Graph *g, Value x) {
     for (; count < MOST_VIEWS && is_view(source); source = source->in[0]) views[count++] = source;
     if (!is_op(source, OP_CAST) || source->dtype != SNUG_F32) return x;
     source = source->in[0];
-    if (source->dtype != SNUG_F16 && source->dtype != SNUG_BF16) return x;
+    if (!is_half_float(source->dtype)) return x;
     while (count) source = same_view(g, views[--count], source);
     return source;
 }

@@ -10,7 +10,6 @@ typedef struct {
     int count;
 } Views;
 
-static bool is_half(const Node *x) { return x->dtype == SNUG_F16 || x->dtype == SNUG_BF16; }
 static bool is_level(const Node *x) { return is_int8(x->dtype) || dtypes[x->dtype].bits == 4; }
 
 /* Goes down through reshapes, transposes, and casts between f32 and 16-bit floats. */
@@ -18,8 +17,8 @@ static Value descend(Value x, Views *views) {
     for (; views->count < MOST_VIEWS; x = x->in[0]) {
         if (x->prim == PRIM_RESHAPE || x->prim == PRIM_TRANSPOSE)
             views->at[views->count++] = x;
-        else if (!is_op(x, OP_CAST) ||
-                 !(x->dtype == SNUG_F32 ? is_half(x->in[0]) : is_half(x) && is_op(x->in[0], OP_MUL)))
+        else if (!is_op(x, OP_CAST) || !(x->dtype == SNUG_F32 ? is_half_float(x->in[0]->dtype)
+                                                              : is_half_float(x->dtype) && is_op(x->in[0], OP_MUL)))
             break;
     }
     return x;
@@ -82,7 +81,7 @@ static bool can_be_read(const Value *in, int count) {
     int64_t block = count > SCALES ? last_extent(w) / last_extent(in[SCALES]) : 1;
     if (block > 1 && block < last_extent(w) && block % WIDEST_VECTOR) return false;
     if (w->constant) return true;
-    if (is_half(w) && volume(&in[0]->shape) >= MANY_ROWS * last_extent(in[0])) return false;
+    if (is_half_float(w->dtype) && volume(&in[0]->shape) >= MANY_ROWS * last_extent(in[0])) return false;
     bool starts_on_bytes = w->strides.dim[w->shape.rank - 2] % 2 == 0 && viewed(w)->prim == PRIM_INPUT &&
                            volume(&w->shape) == volume(&viewed(w)->shape);
     return has_dense_rows(w) && (dtypes[w->dtype].bits > 4 || starts_on_bytes);
@@ -97,9 +96,9 @@ static Value read_narrow(Graph *g, Value node, void *context) {
     Value source = descend(node->in[WEIGHTS], &views), in[ZEROS + 1] = {node->in[0]};
     Node narrow = *node;
     narrow.in = in;
-    narrow.n_in = narrow.n_core = is_half(source) ? SCALES : ZEROS + 1;
-    bool found =
-        is_half(source) ? !!(in[WEIGHTS] = apply_views(g, &views, source)) : find_levels(g, source, &views, in);
+    narrow.n_in = narrow.n_core = is_half_float(source->dtype) ? SCALES : ZEROS + 1;
+    bool found = is_half_float(source->dtype) ? !!(in[WEIGHTS] = apply_views(g, &views, source))
+                                              : find_levels(g, source, &views, in);
     return found && can_be_read(in, narrow.n_in) ? add_node(g, narrow) : KEEP;
 }
 

@@ -102,7 +102,7 @@ INLINE void store_narrow(char *p, int64_t stride, int size, int count, vu32 bits
     for (int i = 0; stride != 1 && i < count; i++) memcpy(p + i * stride * size, (const char *)packed + i * size, size);
 }
 
-INLINE int narrow_size(Dtype dtype) { return dtype == SNUG_F16 || dtype == SNUG_BF16 ? 2 : 1; }
+INLINE int narrow_size(Dtype dtype) { return is_half_float(dtype) ? 2 : 1; }
 
 /* Between dense memory and lanes, for f32 or a narrower type. */
 INLINE vf32 load_lanes(Dtype dtype, const char *p, int count) {

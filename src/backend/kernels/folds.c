@@ -9,7 +9,7 @@ typedef struct {
     void *out;
 } Folding;
 
-INLINE Dtype result_type(Series s) { return is_half(s.dtype) ? SNUG_F32 : s.dtype; }
+INLINE Dtype result_type(Series s) { return is_half_float(s.dtype) ? SNUG_F32 : s.dtype; }
 INLINE bool sums_in_blocks(Series s) { return s.op == OP_ADD && result_type(s) == SNUG_F32; }
 
 INLINE Series moved_by(Series s, int64_t x_step, int64_t y_step) {

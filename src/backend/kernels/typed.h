@@ -8,21 +8,20 @@ typedef double Doubles __attribute__((vector_size(sizeof(vf32))));
 typedef int64_t Longs __attribute__((vector_size(sizeof(vf32))));
 typedef uint64_t UnsignedLongs __attribute__((vector_size(sizeof(vf32))));
 
-INLINE bool is_half(Dtype dtype) { return dtype == SNUG_F16 || dtype == SNUG_BF16; }
 INLINE int lanes_of(Dtype dtype) { return dtype == SNUG_F64 || dtype == SNUG_S64 ? 2 : 1; } /* of one element */
 INLINE int per_vector(Dtype dtype) { return LANES / lanes_of(dtype); }
 
-INLINE int64_t size_of(Dtype dtype) { return is_half(dtype) ? 2 : 4 * lanes_of(dtype); }
+INLINE int64_t size_of(Dtype dtype) { return is_half_float(dtype) ? 2 : 4 * lanes_of(dtype); }
 INLINE void *element(Dtype dtype, const void *first, int64_t index) { return (char *)first + index * size_of(dtype); }
 
 INLINE vf32 load_typed(Dtype dtype, const void *first, int64_t index, int count) {
     const void *p = element(dtype, first, index);
-    return is_half(dtype) ? load_widened(dtype, p, 1, count) : load_some(p, count * lanes_of(dtype));
+    return is_half_float(dtype) ? load_widened(dtype, p, 1, count) : load_some(p, count * lanes_of(dtype));
 }
 
 INLINE void store_typed(Dtype dtype, void *first, int64_t index, int count, vf32 x) {
     void *p = element(dtype, first, index);
-    is_half(dtype) ? store_lanes(dtype, p, count, x) : store_some(p, count * lanes_of(dtype), x);
+    is_half_float(dtype) ? store_lanes(dtype, p, count, x) : store_some(p, count * lanes_of(dtype), x);
 }
 
 INLINE vf32 splat_element(Dtype dtype, const void *first, int64_t index) {

@@ -129,7 +129,7 @@ static void shorten_epilogue(const Problem *problem, Norm *norm) {
 
 static const char *propose(const Problem *problem, Proposal *proposal) {
     Dtype dtype = problem->node->in[0]->dtype;
-    if (dtype != SNUG_F32 && dtype != SNUG_F16 && dtype != SNUG_BF16) return "is not in f32, f16 or bf16";
+    if (dtype != SNUG_F32 && !is_half_float(dtype)) return "is not in f32, f16 or bf16";
     Norm *norm = NEW(problem->pool, Norm, 1);
     norm->gamma = norm->beta = -1;
     set_offer(proposal, row_grain(problem->node, last_extent(problem->node)), cost, run, norm);

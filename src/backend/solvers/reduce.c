@@ -74,7 +74,7 @@ static const char *propose_fold(const Problem *problem, Proposal *proposal) {
     const Node *node = problem->node;
     Dtype dtype = node->in[0]->dtype;
     if (__builtin_popcount(node->reduce.axes) != 1) return "is not along one axis";
-    if (!has_vector_arithmetic(dtype) && dtype != SNUG_F16 && dtype != SNUG_BF16) return "has a type with no kernel";
+    if (!has_vector_arithmetic(dtype) && !is_half_float(dtype)) return "has a type with no kernel";
     return offer_reduction(problem, __builtin_ctz(node->reduce.axes), node->reduce.fold == FOLD_ARGMAX, proposal);
 }
 

@@ -132,7 +132,7 @@ static bool absorb_shares(const Node *node, Window *w) {
 static const char *propose_pool(const Problem *problem, Proposal *proposal) {
     const Node *node = problem->node;
     Dtype dtype = node->in[0]->dtype;
-    bool picks_halves = node->window.fold == FOLD_MAX && (dtype == SNUG_F16 || dtype == SNUG_BF16);
+    bool picks_halves = node->window.fold == FOLD_MAX && is_half_float(dtype);
     if ((dtype != SNUG_F32 && !picks_halves) || node->window.fold == FOLD_ARGMAX)
         return "is not a sum of f32 or a maximum of f32, f16 or bf16";
     Window *w = offer_window(problem, proposal);
