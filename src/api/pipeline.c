@@ -1,6 +1,7 @@
 #include "api/pipeline.h"
 
 #include "api/identity.h"
+#include "backend/edge_guard.h"
 #include "backend/tuning_keys.h"
 #include "passes/passes.h"
 
@@ -34,6 +35,7 @@ static const struct {
     {"trim", trim_constants},
     {"recompute", .choose = recompute_if_wanted},
     {"copies", insert_copies},
+    {"edges", .choose = guard_edges, .only = FOR_CPU},
     {"solvers", .choose = choose_solvers},
     {"constants", own_constants},
     {"operands", .choose = choose_solvers}, /* for the copies that the last two added */

@@ -202,10 +202,10 @@ static void **execute(const Trial *t, const snug_program *program, const void **
 
 Outcome run_trial(const Trial *t, snug_options options) {
     Pool *pool = t->pool;
-    const char *place =
-        pool_printf(pool, "--threads %d --planner %s --arena-limit %lld --solver %s --isa %s", options.threads,
-                    (const char *[]){"packed", "refcount", "none"}[options.planner], (long long)options.arena_limit,
-                    options.solver ? options.solver : "any", options.isa ? options.isa : "any");
+    const char *place = pool_printf(pool, "--threads %d --planner %s --arena-limit %lld --solver %s --isa %s%s",
+                                    options.threads, (const char *[]){"packed", "refcount", "none"}[options.planner],
+                                    (long long)options.arena_limit, options.solver ? options.solver : "any",
+                                    options.isa ? options.isa : "any", options.exact ? " --exact" : "");
     set_place(pool, place);
     Outcome outcome;
     snug_error error;
@@ -242,6 +242,7 @@ void run_trials(const Trial *t) {
     /* Waking a team takes longer than a small graph, so most seeds get a team of one for all their lanes. */
     omp_set_max_active_levels(one_in(&dice, 8));
     snug_options options = {.threads = roll(&dice, 1, 4), .isa = isas[roll(&dice, 0, COUNT(isas) - 1)]};
+    options.exact = one_in(&dice, 4);
     Outcome usual = run_trial(t, options);
 
     snug_options other = options;

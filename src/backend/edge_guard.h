@@ -1,0 +1,8 @@
+/* The solvers of a data gradient multiply the zeros around dy too, which is harmless unless a weight is not finite. */
+#pragma once
+
+#include "backend/choose.h"
+
+/* In an exact program, follows each such gradient with a step that looks at the sum of the weights. If that is finite
+ * it passes the result on, in place where it can. If not, it computes the result again by the direct formula. */
+void guard_edges(Graph *g, const Preferences *preferences);
