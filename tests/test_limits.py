@@ -97,7 +97,18 @@ def test_an_axis_of_a_trillion_can_be_planned(snug, onnx_file):
     snug("dump", onnx_file(model))
 
 
-@pytest.mark.parametrize("pads", [[1026, 65536, 1, 1, 0, 0, 0, 1], [1, 2**22, 1, 1, 1, 0, 2, 0], [0, 1, 9, 2**20] * 2])
-def test_padding_every_axis_of_a_huge_tensor_is_verified_quickly(onnx_file, pads):
-    path = onnx_file('g (int32[1, 3, 4, 5] x) => (y) { y = Pad<mode="edge">(x, pads) }', pads=np.array(pads))
-    subprocess.run(["prlimit", "--cpu=20", TOOL, "dump", path], capture_output=True, check=True)
+@pytest.mark.parametrize(
+    ("shape", "pads"),
+    [
+        ([1, 3, 4, 5], [1026, 65536, 1, 1, 0, 0, 0, 1]),
+        ([1, 3, 4, 5], [1, 2**22, 1, 1, 1, 0, 2, 0]),
+        ([1, 3, 4, 5], [0, 1, 9, 2**20] * 2),
+        ([4, 2, 4, 4, 5], [65536, 1, 3, 0, 1, 1, 0, 65536, 1, 0]),
+        ([3, 5, 3, 1, 2], [9, 3, 2, 1026, 1, 65536, 0, 9, 1, 1]),
+        ([2, 5, 1, 1, 1, 3], [3, 1, 0, 65536, 3, 0, 1026, 3, 0, 1, 9, 2]),
+    ],
+)
+def test_padding_every_axis_of_a_huge_tensor_is_verified_quickly(onnx_file, shape, pads):
+    path = onnx_file(f'g (int32{shape} x) => (y) {{ y = Pad<mode="edge">(x, pads) }}', pads=np.array(pads))
+    limit = f"--cpu={20 if IS_SANITIZED else 1}"
+    subprocess.run(["prlimit", limit, TOOL, "dump", "--threads", "2", path], capture_output=True, check=True)

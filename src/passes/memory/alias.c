@@ -18,6 +18,7 @@ static int count_aligned_axes(const Node *node, const Node *root, int64_t offset
 
 static void place_parts(Alias *aliases, const Node *concat) {
     Alias at = aliases[concat->id];
+    at.storage->joined_axes |= 1U << concat->along.axis;
     for (int i = 0; i < concat->n_in; i++) {
         Value part = concat->in[i];
         part->strides = concat->strides;

@@ -293,6 +293,12 @@ static bool is_futile(const Search *search, const Growth *g) {
            g->working_set > max64(2 * search->machine->shared_cache, search->across[g->chain.first]);
 }
 
+/* Between parts that are joined along many axes, each band leaves many fragments for the verifier to follow. */
+static int64_t band_weight(const Planner *p, const Node *step) {
+    enum { MANY_AXES = 3, FRAGMENTS = 128 };
+    return __builtin_popcount(storage_of(p, step)->joined_axes) >= MANY_AXES ? FRAGMENTS : 1;
+}
+
 static void add_chains(Search *search, int end) {
     enum { TOO_SMALL = 8 << 10 };  /* such tensors are no burden on arena or cache */
     enum { MOST_BANDS = 1 << 18 }; /* each is a task in the plan */
@@ -306,7 +312,9 @@ static void add_chains(Search *search, int end) {
         Growth g = start_growth(search, end, banding);
         for (int64_t bands = 0;
              g.chain.first > max64(end - search->longest, 0) && grow(search, &g, search->costs[i]);) {
-            bands += count_images(main->steps[g.chain.first], banding.axis + 1) / search->costs[i][g.chain.first].rows;
+            const Node *step = main->steps[g.chain.first];
+            bands += count_images(step, banding.axis + 1) / search->costs[i][g.chain.first].rows *
+                     band_weight(search->planner, step);
             if (g.whole + g.windows < TOO_SMALL || bands > MOST_BANDS) break;
             if (g.chain.first <= g.latest_start) record(search, &g);
             if (is_futile(search, &g)) break;

@@ -16,8 +16,9 @@ typedef struct {
     BufferClass class;
     int port;
     int64_t bytes;
-    int first, last; /* the first step of its block that writes it, and the last that uses it; -1 for none */
-    bool by_columns; /* threads write it a range of the last axis each */
+    int first, last;      /* the first step of its block that writes it, and the last that uses it; -1 for none */
+    bool by_columns;      /* threads write it a range of the last axis each */
+    uint32_t joined_axes; /* a bit for each axis along which parts are concatenated in it */
 } Storage;
 
 typedef struct {

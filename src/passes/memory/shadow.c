@@ -98,11 +98,21 @@ static bool same_content(const Segment *a, const Segment *b) {
     return same;
 }
 
+static Segment *nth(const Shadow *shadow, int index) {
+    return &shadow->segments[index < shadow->gap ? index : index + shadow->capacity - shadow->count];
+}
+
+static void move_gap(Shadow *shadow, int to) {
+    Segment *low = &shadow->segments[min64(to, shadow->gap)], *high = low + shadow->capacity - shadow->count;
+    memmove(to < shadow->gap ? high : low, to < shadow->gap ? low : high, abs(to - shadow->gap) * sizeof *low);
+    shadow->gap = to;
+}
+
 static int segment_at(const Shadow *shadow, int64_t address) {
     int lo = 0;
     for (int hi = shadow->count - 1; lo < hi;) {
         int middle = (lo + hi) / 2;
-        if (shadow->segments[middle].end <= address)
+        if (nth(shadow, middle)->end <= address)
             lo = middle + 1;
         else
             hi = middle;
@@ -111,28 +121,34 @@ static int segment_at(const Shadow *shadow, int64_t address) {
 }
 
 static Shadow shadow_of(Pool *pool, const Segment *segments, int count, int capacity) {
-    return (Shadow){memcpy(NEW(pool, Segment, capacity), segments, count * sizeof(Segment)), count, capacity};
+    return (Shadow){memcpy(NEW(pool, Segment, capacity), segments, count * sizeof(Segment)), count, capacity, count};
 }
 
 /* Puts `fresh` from `start` to its end, and joins it with equal neighbours. */
 static void replace(Pool *pool, Shadow *shadow, int64_t start, Segment fresh) {
-    if (shadow->count + 2 > shadow->capacity)
+    if (shadow->count + 2 > shadow->capacity) {
+        move_gap(shadow, shadow->count);
         *shadow = shadow_of(pool, shadow->segments, shadow->count, 2 * shadow->count + 2);
-    Segment *segments = shadow->segments;
+    }
     int before = start ? segment_at(shadow, start - 1) : -1, after = before < 0 ? 0 : before;
-    while (after < shadow->count && segments[after].end <= fresh.end) after++;
-    int at = before >= 0 && same_content(&segments[before], &fresh) ? before : before + 1;
-    if (after < shadow->count && same_content(&segments[after], &fresh)) fresh.end = segments[after++].end;
-    if (after != at + 1) memmove(&segments[at + 1], &segments[after], (shadow->count - after) * sizeof(Segment));
-    shadow->count += at + 1 - after;
-    if (at) segments[at - 1].end = min64(segments[at - 1].end, start);
-    segments[at] = fresh;
+    while (after < shadow->count && nth(shadow, after)->end <= fresh.end) after++;
+    int at = before >= 0 && same_content(nth(shadow, before), &fresh) ? before : before + 1;
+    if (after < shadow->count && same_content(nth(shadow, after), &fresh)) fresh.end = nth(shadow, after++)->end;
+    Segment previous = at ? *nth(shadow, at - 1) : fresh; /* `fresh` may cut it in two */
+    if (after != at + 1) {
+        move_gap(shadow, after);
+        shadow->count += at + 1 - after;
+        shadow->gap = at + 1;
+    }
+    previous.end = min64(previous.end, start);
+    if (at) *nth(shadow, at - 1) = previous;
+    *nth(shadow, at) = fresh;
 }
 
 void shadow_clear(Pool *pool, Shadow *shadow) {
     if (!shadow->capacity) *shadow = shadow_of(pool, &(Segment){0}, 1, 16);
     shadow->segments[0] = (Segment){INT64_MAX};
-    shadow->count = 1;
+    shadow->count = shadow->gap = 1;
 }
 
 static void write_part(Pool *pool, Shadow *shadow, const Part *part, Mark mark);
@@ -145,6 +161,7 @@ static Segment overlaid(Pool *pool, Segment old, const Part *part, Mark mark, in
                          : shadow_of(pool, &(Segment){period, {old.mark.value}, old.pattern}, 1, 5);
     write_part(pool, &pattern, &(Part){part->region, part->depth, part->start - base, {0, period}},
                (Mark){mark.value, mark.origin - origin});
+    move_gap(&pattern, pattern.count); /* so that it can be read as an array */
     if (pattern.count == 1 && !pattern.segments[0].pattern) return (Segment){old.end, mark};
     return (Segment){old.end, {0, origin}, pool_copy(pool, &pattern, 1, sizeof pattern)};
 }
@@ -173,7 +190,7 @@ static void write_part(Pool *pool, Shadow *shadow, const Part *part, Mark mark) 
         return;
     }
     for (Span span = {all.lo}; span.lo < all.hi; span.lo = span.hi) {
-        Segment old = shadow->segments[segment_at(shadow, span.lo)];
+        Segment old = *nth(shadow, segment_at(shadow, span.lo));
         old.end = span.hi = min64(old.end, all.hi);
         int64_t period = common_period(&old, part);
         if (period && length(span) / 2 > period) {
@@ -199,7 +216,8 @@ void shadow_write(Pool *pool, Shadow *shadow, const Region *region, Mark mark) {
 
 void shadow_move(Pool *pool, Shadow *shadow, int64_t to, int64_t from, int64_t size) {
     int first = segment_at(shadow, from), count = segment_at(shadow, from + size - 1) + 1 - first;
-    Segment *moved = pool_copy(pool, &shadow->segments[first], count, sizeof(Segment));
+    Segment *moved = NEW(pool, Segment, count);
+    for (int i = 0; i < count; i++) moved[i] = *nth(shadow, first + i);
     for (int i = 0; i < count; i++) {
         moved[i].end = min64(moved[i].end, from + size) + (to - from);
         moved[i].mark.origin += to - from;
@@ -222,7 +240,7 @@ static bool pattern_holds(const Segment *segment, const Part *part, Span span, E
 }
 
 static bool segment_holds(const Shadow *shadow, int at, const Part *part, Span span, Expected expected, int *found) {
-    const Segment *segment = &shadow->segments[at];
+    const Segment *segment = nth(shadow, at);
     if (!segment->pattern) {
         if (same_mark(segment->mark, expected.mark) || (expected.or_nothing && !segment->mark.value)) return true;
         *found = segment->mark.value;
@@ -244,7 +262,7 @@ static bool segment_holds(const Shadow *shadow, int at, const Part *part, Span s
 static bool holds_part(const Shadow *shadow, const Part *part, Expected expected, int *found) {
     Span all = hull_of(part), span = {all.lo};
     for (int at = segment_at(shadow, all.lo); span.lo < all.hi; at++, span.lo = span.hi) {
-        span.hi = min64(shadow->segments[at].end, all.hi);
+        span.hi = min64(nth(shadow, at)->end, all.hi);
         if (!segment_holds(shadow, at, part, span, expected, found)) return false;
     }
     return true;

@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     struct Segment *segments;
     int count, capacity;
+    int gap; /* the spare room lies before this segment, where the last change was */
 } Shadow;
 
 /* Makes every address hold nothing. A new shadow starts as zeros, and needs this first. */
