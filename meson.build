@@ -39,10 +39,13 @@ subdir('src/passes')
 subdir('src/backend')
 subdir('src/api')
 
+# Tuned for no processor, GCC clears and copies shapes and boxes with string instructions, which are slow to start.
+tuning = host_machine.cpu_family() == 'x86_64' ? ['-mtune=icelake-server'] : []
+
 # The tool and the tests also use the library's internals.
 internals = static_library('snug_internals', sources, include_directories: includes,
                            dependencies: [dependencies, nanopb, openblas, cuda], link_whole: kernels,
-                           gnu_symbol_visibility: 'hidden', pic: true)
+                           c_args: tuning, gnu_symbol_visibility: 'hidden', pic: true)
 snug_internal = declare_dependency(include_directories: includes, dependencies: dependencies, link_with: internals)
 
 # Users get one object, nanopb included, in which only the snug_ symbols are global: no other name can clash with
