@@ -172,7 +172,7 @@ typedef struct {
     snug_planner planner;
     int64_t arena_limit;      /* in bytes, or SNUG_SMALLEST */
     int64_t memory_limit;     /* on arena plus persistent bytes */
-    bool exact;               /* rules out Winograd and its kin */
+    bool exact;               /* rules out Winograd and its kin, and allows for weights that are not finite */
     bool no_chains;           /* runs each op over its whole tensor, for comparison */
     bool plan_only;           /* touches no weight and allocates no block: the program can be queried, but not run */
     bool caller_arena;        /* the program keeps no arena of its own: every snug_execute brings one */
@@ -231,7 +231,8 @@ SNUG_API const snug_inplace_pair *snug_inplace_pairs(const snug_program *program
 
 /* Reads the constant inputs (`inputs` has an entry per input; the others are ignored) and keeps what it derives from
  * them, never the pointers. A program with constant inputs needs this before it runs, and again for new values. It is
- * the only call that changes a program, and may not overlap a run. */
+ * the only call that changes a program, and may not overlap a run. Unless the program is `exact`, it refuses a scale
+ * above 2^64 that it would fold into weights. */
 SNUG_API snug_status snug_bind(snug_program *program, const void *const *inputs, snug_error *error);
 
 /* Runs once, allocating nothing. `inputs` and `outputs` have an entry per port (those of constants are ignored),

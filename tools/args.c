@@ -137,7 +137,7 @@ int64_t size_flag(const Args *args, const char *name, int64_t fallback) {
 int choice_flag(const Args *args, const char *name) {
     const GivenFlag *given = last_given(args, name);
     if (!given) return 0;
-    char *choices = pool_printf(args->pool, "%s", given->flag->value);
+    char *choices = pool_text(args->pool, given->flag->value);
     for (int index = 0; choices; index++)
         if (!strcasecmp(strsep(&choices, "|"), given->value)) return index;
     usage_error(args, "--%s takes %s, not '%s'", name, given->flag->value, given->value);

@@ -222,7 +222,7 @@ static Result *list_solvers(const Case *c, int *count) {
 static int run_case(const Args *args, const ConvProblem *problem, int number, int total) {
     Pool *pool = pool_child(args->pool);
     Case c = {pool, args, problem, {conv_graph, problem}, compile_options(args)};
-    set_place(pool, pool_printf(args->pool, "%s", *problem->name ? problem->name : descriptor_of(pool, problem)));
+    set_place(pool, pool_text(args->pool, *problem->name ? problem->name : descriptor_of(pool, problem)));
     show_progress("reference", number, total);
     c.graph = conv_graph(pool, problem);
     if (c.options.solver) check_solver_name(pool, c.options.solver, c.options.device != SNUG_CPU);

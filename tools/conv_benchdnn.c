@@ -174,7 +174,7 @@ static void add_combinations(Reader *r, const ConvProblem *base, Option option) 
         APPEND(r->pool, r->found.problems, r->found.count, *base);
         return;
     }
-    for (char *list = pool_printf(r->pool, "%s", r->options[option]); list;) {
+    for (char *list = pool_text(r->pool, r->options[option]); list;) {
         ConvProblem p = *base;
         if (!set_option(r->pool, &p, option, strsep(&list, ",")))
             fail(r->pool, SNUG_UNSUPPORTED, "--%s=%s is not supported", option_name(option), r->options[option]);

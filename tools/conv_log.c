@@ -45,7 +45,7 @@ static const char *command_in(Pool *pool, char *line) {
 
 static ConvProblems problems_of(const Args *outer, const char *command, bool has_descriptor) {
     Pool *pool = outer->pool;
-    char *rest = pool_printf(pool, "%s", command), **words = NULL;
+    char *rest = pool_text(pool, command), **words = NULL;
     int count = 0;
     for (char *word; (word = strtok_r(rest, " \t", &rest));) APPEND(pool, words, count, word);
     if (!is_conv_driver(*words)) fail(pool, SNUG_UNSUPPORTED, "driver '%s' is not supported", *words);
@@ -81,7 +81,7 @@ void read_conv_log(const Args *args, const char *path, char *text, ConvProblems 
         const char *command = command_in(scratch, line);
         if (command) HASH_FIND_STR(commands, command, seen);
         if (command && !seen) {
-            command = pool_printf(pool, "%s", command);
+            command = pool_text(pool, command);
             seen = NEW(pool, Seen, 1);
             HASH_ADD_KEYPTR(hh, commands, command, strlen(command), seen);
             ConvProblems more = problems_of(args, command, has_descriptor);

@@ -11,7 +11,7 @@ snug_status snug_parse_size(const char *text, int64_t *bytes, snug_error *error)
     return report(error, SNUG_INVALID, "'%s' is not a size such as 4096, 512KiB or 1.5MiB", text);
 }
 
-static const char *own_text(Pool *pool, const char *text) { return text ? pool_printf(pool, "%s", text) : NULL; }
+static const char *own_text(Pool *pool, const char *text) { return text ? pool_text(pool, text) : NULL; }
 
 /* A later snug_bind runs the constant block again, when the graph may be gone. */
 static void keep_literals(const Graph *g) {

@@ -28,7 +28,7 @@ snug_status snug_graph_create(snug_graph **graph, snug_error *error) {
 static void load(Model *model, const char *path) {
     Pool *pool = model->pool;
     require(pool, path, "the path");
-    model->path = pool_printf(pool, "%s", path);
+    model->path = pool_text(pool, path);
     MappedFile file = map_file(pool, path);
     APPEND(pool, model->files, model->n_files, file);
     set_place(pool, model->path);
@@ -106,7 +106,7 @@ static ModelTensor **named_tensors(Model *model, const char *const *names, int c
 
 static snug_attr copy_attr(Pool *pool, const snug_attr *attr) {
     require(pool, attr->name, "an attribute's name");
-    snug_attr own = {pool_printf(pool, "%s", attr->name), attr->type, attr->count};
+    snug_attr own = {pool_text(pool, attr->name), attr->type, attr->count};
     const char *what = pool_printf(pool, "attribute '%s'", attr->name);
     switch (attr->type) {
     case SNUG_ATTR_INTS:
@@ -117,7 +117,7 @@ static snug_attr copy_attr(Pool *pool, const snug_attr *attr) {
         return own;
     case SNUG_ATTR_STRING:
         require(pool, attr->string, what);
-        own.string = pool_printf(pool, "%s", attr->string);
+        own.string = pool_text(pool, attr->string);
         return own;
     }
     fail(pool, SNUG_INVALID, "%s has no valid type", what);
@@ -127,7 +127,7 @@ static void add_op(Model *model, const snug_op *given) {
     Pool *pool = model->pool;
     require(pool, given, "the op");
     require(pool, given->kind, "the op's kind");
-    ModelOp op = {pool_printf(pool, "%s", given->kind), pool_printf(pool, "%s", given->name ? given->name : "")};
+    ModelOp op = {pool_text(pool, given->kind), pool_text(pool, given->name ? given->name : "")};
     set_place(pool, op_place(pool, model, &op));
     if (given->opset < 0) fail(pool, SNUG_INVALID, "the opset is negative");
     op.opset = given->opset;

@@ -132,7 +132,7 @@ const Plan *make_plan(Pool *pool, Source source, const snug_options *options, co
     Attempt best = try_recomputing(pool, source, &preferences, limits, find_plan(pool, source, &preferences, limits));
     if (best.excess) fail_over_limit(pool, options, best.plan);
     verify_plan(pool, best.plan);
-    if (db->warning) best.plan->warning = pool_printf(pool, "%s", db->warning);
+    if (db->warning) best.plan->warning = pool_text(pool, db->warning);
     if (gpu) *gpu = preferences.gpu;
     pool_free(reading);
     return best.plan;

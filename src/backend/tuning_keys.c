@@ -14,7 +14,7 @@ static const char *processor_model(Pool *pool) {
     if (file) fclose(file);
     for (char *at = model; *at; at++)
         if (!isascii(*at)) *at = '?';
-    return pool_printf(pool, "%s", model);
+    return pool_text(pool, model);
 }
 
 const char *machine_key(Pool *pool, const Cpu *cpu) {

@@ -151,7 +151,7 @@ void make_directories(Pool *pool, const char *path) {
 
 const char *cache_path(Pool *pool, const char *variable, const char *name) {
     const char *chosen = getenv(variable), *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (chosen) return *chosen ? pool_printf(pool, "%s", chosen) : NULL;
+    if (chosen) return *chosen ? pool_text(pool, chosen) : NULL;
     if (!cache || *cache != '/') cache = home && *home ? pool_printf(pool, "%s/.cache", home) : NULL;
     return cache ? pool_printf(pool, "%s/snug/%s", cache, name) : NULL;
 }

@@ -3,10 +3,18 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include <sanitizer/asan_interface.h>
 
-enum { FIRST_CHUNK_BYTES = 2 << 10, CHUNK_BYTES = 32 << 10, ALIGNMENT = _Alignof(max_align_t), RED_ZONE = ALIGNMENT };
+enum { FIRST_CHUNK_BYTES = 2 << 10, CHUNK_BYTES = 32 << 10, LARGE_CHUNK_BYTES = 1 << 20, LARGE_POOL_BYTES = 16 << 20 };
+enum { ALIGNMENT = _Alignof(max_align_t) };
+
+#ifdef IS_SANITIZED
+enum { RED_ZONE = ALIGNMENT };
+#else
+enum { RED_ZONE = 0 };
+#endif
 
 typedef struct Chunk {
     struct Chunk *next;
@@ -22,7 +30,7 @@ typedef struct Deferred {
 struct Pool {
     Chunk *chunks;
     char *spare;
-    size_t spare_bytes;
+    size_t spare_bytes, carved_bytes; /* the second counts all chunks that allocations share */
     Deferred *deferred;
     Deferred *in_parent;
     Pool *root; /* holds the fields below */
@@ -129,18 +137,27 @@ static void *add_chunk(Pool *pool, size_t bytes) {
     return chunk->bytes;
 }
 
+/* A large pool asks for its pages in one call, which is quicker than a fault for each. */
+static bool renew_spare(Pool *pool, size_t wanted) {
+    enum { PAGE = 4096 };
+    size_t size = pool->carved_bytes >= LARGE_POOL_BYTES       ? LARGE_CHUNK_BYTES
+                  : pool->chunks || wanted > FIRST_CHUNK_BYTES ? CHUNK_BYTES
+                                                               : FIRST_CHUNK_BYTES;
+    char *fresh = add_chunk(pool, size);
+    if (!fresh) return false;
+    if (size == LARGE_CHUNK_BYTES) madvise(fresh - (uintptr_t)fresh % PAGE, size, MADV_POPULATE_WRITE);
+    ASAN_POISON_MEMORY_REGION(fresh, size);
+    pool->spare = fresh;
+    pool->spare_bytes = size;
+    pool->carved_bytes += size;
+    return true;
+}
+
 /* The gaps between allocations stay poisoned, so that ASan sees an overrun as it would with malloc. */
 static void *try_alloc(Pool *pool, size_t bytes) {
     if (bytes > CHUNK_BYTES / 4) return add_chunk(pool, bytes);
-    size_t taken = round_up((int64_t)bytes, ALIGNMENT) + RED_ZONE;
-    if (taken > pool->spare_bytes) {
-        size_t size = pool->chunks || taken > FIRST_CHUNK_BYTES ? CHUNK_BYTES : FIRST_CHUNK_BYTES;
-        char *fresh = add_chunk(pool, size);
-        if (!fresh) return NULL;
-        ASAN_POISON_MEMORY_REGION(fresh, size);
-        pool->spare = fresh;
-        pool->spare_bytes = size;
-    }
+    size_t taken = round_up(max64((int64_t)bytes, 1), ALIGNMENT) + RED_ZONE;
+    if (taken > pool->spare_bytes && !renew_spare(pool, taken)) return NULL;
     void *memory = pool->spare;
     ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
     pool->spare += taken;
@@ -159,6 +176,8 @@ void *pool_copy(Pool *pool, const void *data, int64_t count, size_t size) {
     void *copy = pool_alloc(pool, count, size);
     return count ? memcpy(copy, data, count * size) : copy;
 }
+
+char *pool_text(Pool *pool, const char *text) { return pool_copy(pool, text, (int64_t)strlen(text) + 1, 1); }
 
 char *pool_printf(Pool *pool, const char *format, ...) {
     char brief[256];

@@ -35,6 +35,7 @@ snug_status report(snug_error *error, snug_status status, const char *format, ..
 
 void *pool_alloc(Pool *pool, int64_t count, size_t size); /* zeroed */
 void *pool_copy(Pool *pool, const void *data, int64_t count, size_t size);
+char *pool_text(Pool *pool, const char *text);
 char *pool_printf(Pool *pool, const char *format, ...) PRINTF(2);
 
 /* Calls `release(object)` when the pool is freed, last in first out; or at once, if this call fails. */

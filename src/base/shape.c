@@ -8,12 +8,6 @@ Shape shape_from(int rank, const int64_t *numbers) {
     return shape;
 }
 
-int64_t volume(const Shape *shape) {
-    int64_t product = 1;
-    for (int axis = 0; axis < shape->rank; axis++) product *= shape->dim[axis];
-    return product;
-}
-
 bool same_shape(const Shape *a, const Shape *b) {
     return a->rank == b->rank && !memcmp(a->dim, b->dim, a->rank * sizeof *a->dim);
 }
@@ -97,10 +91,4 @@ bool restride(const Shape *from, const Shape *strides, const Shape *to, Shape *r
     }
     *result = found;
     return true;
-}
-
-Box whole_box(const Shape *shape) {
-    Box box = {.rank = shape->rank};
-    for (int axis = 0; axis < shape->rank; axis++) box.axis[axis].hi = shape->dim[axis];
-    return box;
 }

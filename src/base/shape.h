@@ -15,13 +15,18 @@ typedef struct {
 #define SHAPE(...) ((Shape){COUNT(((int64_t[]){__VA_ARGS__})), {__VA_ARGS__}})
 
 Shape shape_from(int rank, const int64_t *numbers);
-int64_t volume(const Shape *shape);
 bool same_shape(const Shape *a, const Shape *b);
 Shape dense_strides(const Shape *shape);
 Shape permuted(const Shape *shape, const Shape *order); /* axis i is shape's axis order[i] */
 Shape identity_order(int rank);
 Shape inverse_order(const Shape *order);
 const char *shape_text(Pool *pool, const Shape *shape); /* "1x3x224x224", or "scalar" */
+
+static inline int64_t volume(const Shape *shape) {
+    int64_t product = 1;
+    for (int axis = 0; axis < shape->rank; axis++) product *= shape->dim[axis];
+    return product;
+}
 
 /* Axes of extent 1 may have any stride. */
 bool is_dense(const Shape *shape, const Shape *strides);
@@ -52,7 +57,11 @@ typedef struct {
     Span axis[MAX_RANK];
 } Box;
 
-Box whole_box(const Shape *shape);
+static inline Box whole_box(const Shape *shape) {
+    Box box = {.rank = shape->rank};
+    for (int axis = 0; axis < shape->rank; axis++) box.axis[axis].hi = shape->dim[axis];
+    return box;
+}
 
 static inline Shape box_start(const Box *box) {
     Shape index = {.rank = box->rank};

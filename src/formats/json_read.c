@@ -63,7 +63,7 @@ static float to_float(Pool *pool, const json_t *json, const char *what) {
 /* Ids are unsigned and may exceed int64, so they are kept in decimal. */
 static const char *to_id(Pool *pool, const json_t *json) {
     const char *text = json_string_value(json);
-    if (text && *text && !text[strspn(text, "0123456789")]) return pool_printf(pool, "%s", text);
+    if (text && *text && !text[strspn(text, "0123456789")]) return pool_text(pool, text);
     return pool_printf(pool, "%llu", (unsigned long long)to_integer(pool, json, "id"));
 }
 
@@ -148,10 +148,10 @@ static snug_attr read_attr(Pool *pool, const char *name, const json_t *json) {
     const char *type = json_string_value(json_object_get(json, "type"));
     const json_t *value = json_object_get(json, "value");
     if (!type || !value) fail(pool, SNUG_INVALID, "attribute '%s' must have a \"type\" and a \"value\"", name);
-    snug_attr attr = {pool_printf(pool, "%s", name), .count = json_is_array(value) ? json_array_size(value) : 1};
+    snug_attr attr = {pool_text(pool, name), .count = json_is_array(value) ? json_array_size(value) : 1};
     if (!strcasecmp(type, "string")) {
         attr.type = SNUG_ATTR_STRING;
-        attr.string = pool_printf(pool, "%s", to_text(pool, value, name));
+        attr.string = pool_text(pool, to_text(pool, value, name));
     } else if (!strcasecmp(type, "f32") || !strcasecmp(type, "f32[]")) {
         float *floats = NEW(pool, float, attr.count);
         for (size_t i = 0; i < attr.count; i++)
@@ -174,8 +174,8 @@ static void read_op(const Reader *r, const json_t *json) {
     Model *model = r->model;
     Pool *pool = model->pool;
     ModelOp op = {.id = to_id(pool, member(pool, json, "id"))};
-    op.kind = pool_printf(pool, "%s", to_text(pool, member(pool, json, "kind"), "kind"));
-    op.name = pool_printf(pool, "%s", optional_text(pool, json, "name"));
+    op.kind = pool_text(pool, to_text(pool, member(pool, json, "kind"), "kind"));
+    op.name = pool_text(pool, optional_text(pool, json, "name"));
     set_place(pool, op_place(r->scratch, model, &op));
     if (json_object_get(r->op_ids, op.id)) fail(pool, SNUG_INVALID, "another op has the same id");
     if (json_object_set(r->op_ids, op.id, json_null())) fail(pool, SNUG_NO_MEMORY, "out of memory");

@@ -1,5 +1,6 @@
 #include "formats/json_text.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -64,13 +65,16 @@ static const char *string_end(const char *at, const char *end) {
 }
 
 static const char *word_end(const char *at, const char *end) {
-    while (at < end && !strchr(" \t\r\n,:[]{}\"", *at)) at++;
+    static const bool ends_word[256] = {[0] = 1,   [' '] = 1, ['\t'] = 1, ['\r'] = 1, ['\n'] = 1, [','] = 1,
+                                        [':'] = 1, ['['] = 1, [']'] = 1,  ['{'] = 1,  ['}'] = 1,  ['"'] = 1};
+    while (at < end && !ends_word[(uint8_t)*at]) at++;
     return at;
 }
 
 static bool is_unreadable_number(const char *word, size_t size) {
+    enum { SAFE_DIGITS = 18 };
     char text[64];
-    if (size >= sizeof text) return false;
+    if (size >= sizeof text || (size <= SAFE_DIGITS && isdigit((uint8_t)word[size - 1]))) return false;
     memcpy(text, word, size);
     text[size] = 0;
     const char *digits = text + (*text == '-');
@@ -117,6 +121,14 @@ static bool needs_escape(const Feed *feed, const char *at) {
                           grows_lexer(feed->token_end - feed->token_start));
 }
 
+/* Whether the token that was just started can go to jansson as it is, in one piece. */
+static bool is_plain(const Feed *feed) {
+    if (feed->is_quoted_word || feed->token_end - feed->at >= LEXER_BYTES) return false;
+    for (const char *at = feed->at; feed->is_string && at < feed->token_end; at++)
+        if ((int8_t)*at < ' ') return false;
+    return true;
+}
+
 static size_t feed_text(void *buffer, size_t room, void *context) {
     Feed *feed = context;
     char *out = buffer;
@@ -130,6 +142,10 @@ static size_t feed_text(void *buffer, size_t room, void *context) {
             }
             start_token(feed);
             if (errno == ENOMEM) return -1;
+            if (is_plain(feed)) {
+                while (feed->at < feed->token_end) *out++ = *feed->at++;
+                continue;
+            }
             if (feed->is_quoted_word) *out++ = '"';
         }
         if (needs_escape(feed, feed->at))

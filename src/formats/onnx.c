@@ -144,7 +144,7 @@ static void read_attribute(const Scope *scope, Proto attribute, ModelOp *op) {
     }
     default: return;
     }
-    result.attr.name = pool_printf(pool, "%s", text_field(attribute, ATTRIBUTE_NAME));
+    result.attr.name = pool_text(pool, text_field(attribute, ATTRIBUTE_NAME));
     APPEND(pool, op->attrs, op->n_attrs, result);
 }
 

@@ -44,7 +44,7 @@ void read_onnx_input(Model *model, Proto type, ModelTensor *tensor) {
         add_axis(type.pool, &tensor->tensor, known ? max64(integer_field(axis, DIMENSION_VALUE), -1) : SNUG_UNKNOWN);
         const char *symbol = text_field(axis, DIMENSION_SYMBOL);
         if (*symbol && strcmp(symbol, "?") != 0)
-            tensor->symbols[tensor->tensor.rank - 1] = pool_printf(model->pool, "%s", symbol);
+            tensor->symbols[tensor->tensor.rank - 1] = pool_text(model->pool, symbol);
     }
 }
 
@@ -61,7 +61,7 @@ static char *resolved(Pool *pool, const char *path) {
     return real;
 }
 
-static char *directory_of(Pool *pool, const char *path) { return dirname(pool_printf(pool, "%s", path)); }
+static char *directory_of(Pool *pool, const char *path) { return dirname(pool_text(pool, path)); }
 
 /* In Hugging Face's cache, a model and its data are both links into one folder of blobs. */
 static bool belongs_to_model(Pool *pool, const char *model_path, const char *real_path) {

@@ -16,6 +16,7 @@ void add_output(Graph *g, const snug_tensor *tensor, Value x);
 Value constant(Graph *g, Dtype dtype, Shape shape, const void *data); /* `data` is not copied */
 Value scalar(Graph *g, Dtype dtype, double x);                        /* of rank 0 */
 Value integer(Graph *g, Dtype dtype, int64_t x);                      /* the same, exact above 2^53 */
+Value scalar_beside(Graph *g, const Node *x, double y);               /* of x's type and rank */
 Value iota(Graph *g, Dtype dtype, Shape shape, int axis);             /* each element is its coordinate on `axis` */
 
 /* ---- Movement ---- */

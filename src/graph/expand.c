@@ -111,7 +111,7 @@ static void define(Expansion *e, const ModelTensor *t, Value x) {
             declared->name, type_of(x), dtypes[declared->dtype].name);
     REQUIRE(g, fits_declaration(&x->shape, declared), "its result '%s' has shape %s, but is declared with %s",
             declared->name, shape_of(g, x), declared_shape_text(g->pool, declared));
-    give_name(x, pool_printf(g->pool, "%s", declared->name));
+    give_name(x, pool_text(g->pool, declared->name));
     e->values[t->index] = x;
 }
 
@@ -155,7 +155,7 @@ static void expand_op(Expansion *e, const ModelOp *op) {
     Graph *g = e->g;
     Value *operands = NEW(e->scratch, Value, (int64_t)op->n_inputs + op->n_outputs + 2 * MAX_NAMED_OPERANDS);
     Call call = {g->pool, state_of(e, op)->row, op, operands, operands + op->n_inputs + MAX_NAMED_OPERANDS};
-    g->origin = pool_printf(g->pool, "%s", op->name && *op->name ? op->name : op->kind);
+    g->origin = pool_text(g->pool, op->name && *op->name ? op->name : op->kind);
     for (int i = 0; i < op->n_inputs; i++) call.in[i] = op->inputs[i] ? value_of(e, op->inputs[i]) : NULL;
 
     bool as_given = call.row->traits & ANY_TYPE;

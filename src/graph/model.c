@@ -12,7 +12,7 @@ ModelTensor *model_tensor(Model *model, const char *name) {
     ModelTensor *found = find_tensor(model, name);
     if (found) return found;
     ModelTensor *added = NEW(pool, ModelTensor, 1);
-    added->tensor = (snug_tensor){.name = pool_printf(pool, "%s", name), .rank = SNUG_UNKNOWN};
+    added->tensor = (snug_tensor){.name = pool_text(pool, name), .rank = SNUG_UNKNOWN};
     added->index = model->n_tensors;
     APPEND(pool, model->tensors, model->n_tensors, added);
     HASH_ADD_KEYPTR(hh, model->by_name, added->tensor.name, strlen(name), added);

@@ -1,10 +1,23 @@
 /* The driver of graph passes: rules say what a node becomes, and the rewiring is done here. */
 #include "graph/builders.h"
 
+/* A large graph's nodes are in no cache, and lie too far apart for the processor to guess. */
+__attribute__((always_inline)) static inline void prefetch_ahead(Value const *nodes, int count, int at, int step) {
+    enum { AHEAD = 8 };
+    int far = at + 2 * AHEAD * step, near = at + AHEAD * step;
+    if (far < 0 || far >= count) return;
+    __builtin_prefetch(nodes[far]);
+    __builtin_prefetch(&nodes[far]->in);
+    __builtin_prefetch(&nodes[far]->name);
+    __builtin_prefetch(&nodes[far]->uses);
+    __builtin_prefetch(nodes[near]->in);
+}
+
 void sweep(Graph *g) {
     EACH_NODE (node, g) node->uses = 0;
     for (int i = 0; i < g->n_outputs; i++) g->outputs[i].value->uses++;
     for (int at = g->n_nodes - 1; at >= 0; at--) {
+        prefetch_ahead(g->nodes, g->n_nodes, at, -1);
         Value node = g->nodes[at];
         for (int i = 0; node->uses && i < node->n_in; i++) node->in[i]->uses++;
     }
@@ -37,7 +50,7 @@ static void release(Worklist *list, Value node) {
 
 static Value apply(Graph *g, Rule rule, void *context, Value node, Value const *replacements) {
     bool rewired = false;
-    for (int i = 0; i < node->n_in; i++) {
+    for (int i = 0; !g->is_swept && i < node->n_in; i++) { /* most passes replace nothing */
         Value input = replacements[node->in[i]->id];
         rewired |= input != node->in[i];
         node->in[i] = input;
@@ -58,6 +71,7 @@ void rewrite(Graph *g, Rule rule, void *context) {
     g->nodes = NULL;
     g->n_nodes = 0;
     for (int at = 0; at < count; at++) {
+        prefetch_ahead(old, count, at, 1);
         Value node = old[at], result = apply(g, rule, context, node, replacements);
         replacements[at] = result ? result : node;
         give_name(replacements[at], node->name);

@@ -51,8 +51,10 @@ static Cost cost(const Node *node, const Box *box) {
     const Winograd *classes = state_of(node);
     const Geometry *g = &classes->geometry;
     Cost total = {0};
+    Box lifted = lifted_box(box);
+    if (!g->is_strided_backward) return box_volume(&lifted) ? class_cost(classes, &lifted) : total;
     for (int64_t c = 0; c < g->n_classes; c++) {
-        Box pixels = class_box(g, &g->classes[c], lifted_box(box));
+        Box pixels = class_box(g, &g->classes[c], lifted);
         Cost own = box_volume(&pixels) ? class_cost(&classes[c], &pixels) : (Cost){0};
         total = (Cost){total.seconds + own.seconds, max64(total.scratch, own.scratch)};
     }

@@ -3,7 +3,7 @@
 
 static Port port_like(Graph *g, const snug_tensor *tensor, Dtype dtype, const Shape *shape) {
     Port port = {.tensor = {.dtype = dtype, .rank = shape->rank, .strided = true}};
-    port.tensor.name = pool_printf(g->pool, "%s", tensor->name ? tensor->name : "");
+    port.tensor.name = pool_text(g->pool, tensor->name ? tensor->name : "");
     Shape dense = dense_strides(shape);
     int64_t span = 0;
     for (int axis = 0; axis < shape->rank; axis++) {
@@ -58,11 +58,17 @@ Value constant(Graph *g, Dtype dtype, Shape shape, const void *data) {
     return add_node(g, (Node){PRIM_CONSTANT, dtype, shape, .data = data});
 }
 
-static Value number(Graph *g, Dtype dtype, Dtype given, Number x) {
+static Value number(Graph *g, Dtype dtype, int rank, Dtype given, Number x) {
     int64_t *data = NEW(g->pool, int64_t, 1);
     store_number(dtype, data, 0, convert_number(dtype, given, x));
-    return constant(g, dtype, (Shape){0}, data);
+    Shape ones = {rank};
+    for (int axis = 0; axis < rank; axis++) ones.dim[axis] = 1;
+    return constant(g, dtype, ones, data);
 }
 
-Value scalar(Graph *g, Dtype dtype, double x) { return number(g, dtype, SNUG_F32, (Number){.f = x}); }
-Value integer(Graph *g, Dtype dtype, int64_t x) { return number(g, dtype, SNUG_S64, (Number){.i = x}); }
+Value scalar(Graph *g, Dtype dtype, double x) { return number(g, dtype, 0, SNUG_F32, (Number){.f = x}); }
+Value integer(Graph *g, Dtype dtype, int64_t x) { return number(g, dtype, 0, SNUG_S64, (Number){.i = x}); }
+
+Value scalar_beside(Graph *g, const Node *x, double y) {
+    return number(g, x->dtype, x->shape.rank, SNUG_F32, (Number){.f = y});
+}

@@ -138,7 +138,7 @@ Value literal(Graph *g, const ModelTensor *t) {
             fail(g->pool, SNUG_UNSUPPORTED, "the strides of constant '%s' leave gaps or overlap", tensor->name);
     }
     Value x = constant(g, tensor->dtype, shape, t->data);
-    x->name = pool_printf(g->pool, "%s", tensor->name);
+    x->name = pool_text(g->pool, tensor->name);
     return transpose(g, x, inverse_order(&order));
 }
 

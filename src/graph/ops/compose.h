@@ -73,7 +73,7 @@ static inline Value take(Graph *g, Value x, Value list, int axis) {
 /* ---- Arithmetic ---- */
 
 static inline Value with_scalar(Graph *g, Opcode op, Value x, double y) {
-    return binary(g, op, x, scalar_like(g, x, y));
+    return binary(g, op, x, scalar_beside(g, x, y));
 }
 static inline Value plus(Graph *g, Value x, double y) { return y == 0 ? x : with_scalar(g, OP_ADD, x, y); }
 static inline Value times(Graph *g, Value x, double y) { return y == 1 ? x : with_scalar(g, OP_MUL, x, y); }
