@@ -19,7 +19,7 @@ static int64_t resident_bytes(void) {
 
 static void assert_level(int64_t before) {
     int64_t growth = resident_bytes() - before;
-    print_message("resident memory grew by %lld KiB\n", (long long)growth >> 10);
+    print_message("# resident memory grew by %lld KiB\n", (long long)growth >> 10);
     assert_true(growth < LEVEL);
 }
 

@@ -131,6 +131,7 @@ const Plan *make_plan(Pool *pool, Source source, const snug_options *options, co
     if (preferences.gpu) limits.machine = gpu_machine;
     Attempt best = try_recomputing(pool, source, &preferences, limits, find_plan(pool, source, &preferences, limits));
     if (best.excess) fail_over_limit(pool, options, best.plan);
+    settle_arena(pool, best.plan);
     verify_plan(pool, best.plan);
     if (db->warning) best.plan->warning = pool_text(pool, db->warning);
     if (gpu) *gpu = preferences.gpu;

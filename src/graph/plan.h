@@ -88,9 +88,10 @@ typedef struct {
     int64_t persistent_bytes;
     snug_inplace_pair *pairs;
     int n_pairs;
-    bool *crowded;       /* by node id: the steps whose scratch is in the way of the limit; NULL if it cost nothing */
-    int threads;         /* the most lanes in any phase */
-    const char *warning; /* of trouble that did not stop the planning, or NULL */
+    bool *crowded; /* by node id: the steps whose scratch is in the way of the limit; NULL if it cost nothing */
+    int threads;   /* the most lanes in any phase */
+    struct Tenancy *tenancy; /* for settle_arena() */
+    const char *warning;     /* of trouble that did not stop the planning, or NULL */
 } Plan;
 
 /* What the cost model knows of the machine. */

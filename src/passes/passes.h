@@ -70,6 +70,10 @@ typedef struct {
  * of values that live inside others; so a graph is planned once. */
 Plan *plan_memory(Graph *g, const PlanOptions *options);
 
+/* Moves temporaries within the arena, so that threads keep to their bytes. It is slow, so only the final plan gets it.
+ */
+void settle_arena(Pool *pool, Plan *plan);
+
 /* The largest arena that the limits leave room for beside the plan's persistent bytes. */
 int64_t arena_allowance(const PlanOptions *options, const Plan *plan);
 

@@ -60,27 +60,51 @@ static Tenant zone_tenant(const Zones *zones, int thread) {
     return tenant;
 }
 
-static void settle(Draft *d, Buffer *first, const Block *block, Zones *zones, int64_t bytes) {
-    const Machine *machine = &d->planner->options.machine;
-    const int *writers = count_writers(d->pool, d->plan, block);
-    Buffer *end = d->plan->buffers + d->plan->n_buffers;
-    Tenant *tenants = NEW(d->pool, Tenant, end - first);
-    int count = 0;
-    for (const Buffer *buffer = first; buffer != end; buffer++)
-        if (!buffer->stream && buffer->size)
-            tenants[count++] = whole_tenant(buffer, writers[buffer - d->plan->buffers], machine);
+/* What settle_arena() may move, and which buffers go with each. */
+typedef struct Tenancy {
+    Machine machine;
+    Tenant *tenants;
+    int count;
+    int first_buffer, n_buffers;
+    int *tenant_of; /* by buffer, from the first; -1 for an empty one */
+} Tenancy;
+
+/* Adds the offset of its tenant to that of each buffer, or takes it off. */
+static void shift_buffers(Plan *plan, const Tenancy *t, int sign) {
+    for (int i = 0; i < t->n_buffers; i++)
+        if (t->tenant_of[i] >= 0)
+            plan->buffers[t->first_buffer + i].offset += sign * t->tenants[t->tenant_of[i]].place.offset;
+}
+
+/* Also gives the buffers in zones their offsets in the arena. */
+static Tenancy find_tenants(Draft *d, int first_buffer, const Block *block, Zones *zones) {
+    int n_buffers = d->plan->n_buffers - first_buffer;
+    Tenancy t = {d->planner->options.machine, NEW(d->pool, Tenant, n_buffers), 0, first_buffer, n_buffers,
+                 NEW(d->pool, int, n_buffers)};
+    const int *writers = count_writers(d->pool, d->plan, block) + first_buffer;
+    Buffer *buffers = d->plan->buffers + first_buffer;
+    for (int i = 0; i < n_buffers; i++) {
+        t.tenant_of[i] = !buffers[i].stream && buffers[i].size ? t.count : -1;
+        if (t.tenant_of[i] >= 0) t.tenants[t.count++] = whole_tenant(&buffers[i], writers[i], &t.machine);
+    }
     for (Zones *own = zones; own < zones + block->n_stages; own++) {
-        own->first_tenant = count;
-        for (int thread = 0; thread < own->count; thread++) tenants[count++] = zone_tenant(own, thread);
+        own->first_tenant = t.count;
+        for (int thread = 0; thread < own->count; thread++) t.tenants[t.count++] = zone_tenant(own, thread);
     }
-    if (block == &d->plan->main) keep_with_owners(d->pool, tenants, count, bytes, machine);
-    count = 0;
-    for (Buffer *buffer = first; buffer != end; buffer++) {
-        if (buffer->stream)
-            buffer->offset += tenants[zones[buffer->first].first_tenant + buffer->stream - 1].place.offset;
-        else if (buffer->size)
-            buffer->offset = tenants[count++].place.offset;
+    for (int i = 0; i < n_buffers; i++) {
+        if (!buffers[i].stream) continue;
+        t.tenant_of[i] = zones[buffers[i].first].first_tenant + buffers[i].stream - 1;
+        buffers[i].offset += t.tenants[t.tenant_of[i]].place.offset;
     }
+    return t;
+}
+
+void settle_arena(Pool *pool, Plan *plan) {
+    Tenancy *t = plan->tenancy;
+    if (!t) return;
+    shift_buffers(plan, t, -1);
+    keep_with_owners(pool, t->tenants, t->count, plan->main.arena_bytes, &t->machine);
+    shift_buffers(plan, t, 1);
 }
 
 int64_t place_arena(Draft *d, int first_buffer, const Block *block) {
@@ -99,6 +123,7 @@ int64_t place_arena(Draft *d, int first_buffer, const Block *block) {
     for (int stage = 0; stage < stages; stage++)
         if (zones[stage].count) placed[count++] = &zones[stage].all;
     int64_t bytes = place_buffers(d->pool, placed, count, planner);
-    settle(d, first, block, zones, bytes);
+    Tenancy tenancy = find_tenants(d, first_buffer, block, zones);
+    if (block == &d->plan->main) d->plan->tenancy = pool_copy(d->pool, &tenancy, 1, sizeof tenancy);
     return bytes;
 }
