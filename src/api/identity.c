@@ -46,9 +46,12 @@ static uint64_t mix_parameters(uint64_t hash, const Node *node, const Node *read
     case PRIM_CONSTANT: return mix_literal(hash, node, model);
     case PRIM_TRANSPOSE: return mix_shape(hash, node->order);
     case PRIM_SLICE: return MIX(hash, node->slice.axis, node->slice.start, node->slice.step);
-    case PRIM_REDUCE: return MIX(hash, node->reduce.fold, node->reduce.axes);
+    case PRIM_REDUCE:
+        return checksum(&node->reduce.ceiling, sizeof(float),
+                        MIX(hash, node->reduce.fold, node->reduce.axes, node->reduce.squares));
     case PRIM_WINDOW: return mix_taps(MIX(hash, node->window.fold), node, node->window.taps);
-    case PRIM_NORM: return checksum(&node->norm, sizeof node->norm, hash);
+    case PRIM_NORM:
+    case PRIM_NORM_GRADIENT: return checksum(&node->norm, sizeof node->norm, hash);
     case PRIM_CONV: return mix_conv(hash, node);
     case PRIM_PACK: return mix_reader(hash, reader);
     case PRIM_CONCAT:

@@ -27,6 +27,7 @@ static const struct {
     {"requantize", requantize},
     {"simplify", simplify},
     {"sums", split_long_sums},
+    {"deviations", absorb_deviations, .only = FOR_CPU},
     {"filters", keep_filters_narrow, .only = FOR_CPU},
     {"narrow", read_narrow_floats, .only = FOR_GPU},
     {"fuse", fuse},

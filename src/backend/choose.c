@@ -6,18 +6,19 @@
 #include "backend/tuning_keys.h"
 #include "graph/builders.h"
 
-extern const Solver map_solver, reduce_solver, pool_solver, norm_solver, gather_solver, resample_solver, scatter_solver,
-    winners_solver, matmul_solver, strassen_solver, attention_solver, narrow_matmul_solver, implicit_gemm_solver,
-    first_layer_solver, planar_solver, depthwise_solver, winograd_solver, small_group_solver, im2col_solver,
-    narrow_solver, gradient_gemm_solver, gradient_winograd_solver, int8_conv_solver, int8_depthwise_solver,
-    int8_pool_solver, int8_matmul_solver, bf16_conv_solver, bf16_matmul_solver, indices_solver, plain_matmul_solver,
-    leaders_solver, cumsum_solver, argsort_solver, reference_solver;
+extern const Solver map_solver, reduce_solver, pool_solver, norm_solver, norm_gradient_solver, gather_solver,
+    resample_solver, scatter_solver, winners_solver, matmul_solver, strassen_solver, attention_solver,
+    narrow_matmul_solver, implicit_gemm_solver, first_layer_solver, planar_solver, depthwise_solver, winograd_solver,
+    small_group_solver, im2col_solver, narrow_solver, gradient_gemm_solver, gradient_winograd_solver, int8_conv_solver,
+    int8_depthwise_solver, int8_pool_solver, int8_matmul_solver, bf16_conv_solver, bf16_matmul_solver, indices_solver,
+    plain_matmul_solver, leaders_solver, cumsum_solver, argsort_solver, reference_solver;
 
 const Solver *const solvers[] = {
     &map_solver,
     &reduce_solver,
     &pool_solver,
     &norm_solver,
+    &norm_gradient_solver,
     &gather_solver,
     &resample_solver,
     &scatter_solver,

@@ -28,6 +28,7 @@ sources += files(
   'solvers/narrow_matmul.c',
   'solvers/narrow_panels.c',
   'solvers/norm.c',
+  'solvers/norm_gradient.c',
   'solvers/panels.c',
   'solvers/plain_matmul.c',
   'solvers/planar.c',

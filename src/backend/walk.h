@@ -44,6 +44,11 @@ static inline bool next_run(Runs *runs) {
     return next_index(&runs->rest, &runs->at);
 }
 
+/* A run of a tensor whose rows are dense. */
+static inline Matrix rows_in(const Tensor *t, const Runs *runs) {
+    return (Matrix){element_at(t, &runs->at), t->strides[runs->axis], 1, t->dtype};
+}
+
 /* Lays a box out densely from `room` on, with rows `pitch` apart, and returns it indexed like the whole. */
 Tensor lay_out_box(const Box *box, void *room, Dtype dtype, int64_t pitch, int64_t *strides);
 

@@ -6,8 +6,9 @@
 
 const char *prim_name(Prim prim) {
     static const char *const names[PRIM_COUNT] = {
-        "input", "constant", "transpose", "reshape", "slice",  "broadcast", "concat",  "map",    "reduce",  "window",
-        "norm",  "matmul",   "attention", "conv",    "gather", "resample",  "scatter", "cumsum", "argsort", "pack",
+        "input", "constant", "transpose", "reshape", "slice",         "broadcast", "concat",
+        "map",   "reduce",   "window",    "norm",    "norm gradient", "matmul",    "attention",
+        "conv",  "gather",   "resample",  "scatter", "cumsum",        "argsort",   "pack",
     };
     return names[prim];
 }

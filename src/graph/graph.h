@@ -21,6 +21,7 @@ typedef enum {
     PRIM_REDUCE,
     PRIM_WINDOW,
     PRIM_NORM,
+    PRIM_NORM_GRADIENT, /* only find_norms() makes it */
     PRIM_MATMUL,
     PRIM_ATTENTION, /* only fuse_attention() makes it */
     PRIM_CONV,
@@ -43,6 +44,16 @@ typedef enum { UNGUARDED, ZEROS_IF_HIDDEN, ZEROS_FOR_NAN } Guard;
 static inline bool gives_zeros(Guard guard, double largest_input) {
     return guard == ZEROS_FOR_NAN ? !isfinite(largest_input) : guard == ZEROS_IF_HIDDEN && largest_input == -INFINITY;
 }
+
+/* The inputs of a sum after the first, x, to which they broadcast. With SUM_FACTORS, it adds up x * factors. One down
+ * columns may have all of them, and then has min(x - centres, ceiling) * row_scales in place of x; if it `squares`, the
+ * same is in place of the factors. */
+enum { SUM_FACTORS = 1, SUM_CENTRES, SUM_SCALES };
+
+/* The inputs of a norm's gradient, which is in f32 and sums along the last axis. For a softmax, whose result is x, that
+ * is x (dy - sum(dy x)). For a layer norm it is (g - mean(g) - u mean(g u)) scale, with u = (x - centre) scale and
+ * g = dy gamma. There each row has one centre and one scale, and gamma may be missing. */
+enum { NORM_DY, NORM_X, NORM_CENTRE, NORM_SCALE, NORM_GAMMA };
 
 /* The inputs of a matmul after the first. One in f32 may have a single matrix of narrow weights. If those are integers,
  * it multiplies by (weights - zeros) * scales, where the last two are dense and have an element for each equal block.
@@ -125,7 +136,9 @@ struct Node {
         struct {
             Fold fold;
             uint32_t axes;
-        } reduce; /* a sum may have a second input, which broadcasts to the first and multiplies it */
+            bool squares;
+            float ceiling;
+        } reduce; /* see SUM_FACTORS */
         struct {
             Fold fold;
             Taps taps[MAX_SPATIAL];

@@ -73,7 +73,8 @@ Span needed_span(const Node *node, int input, int axis, const Box *box) {
     case PRIM_REDUCE: return node->reduce.axes >> axis & 1 ? whole_axis(x, axis) : broadcast_span(node, x, axis, box);
     case PRIM_WINDOW:
         return axis == 0 || axis == last ? box->axis[axis] : read_by(node->window.taps[axis - 1], box->axis[axis]);
-    case PRIM_NORM: return axis == last ? whole_axis(x, axis) : box->axis[axis];
+    case PRIM_NORM:
+    case PRIM_NORM_GRADIENT: return axis == last ? whole_axis(x, axis) : broadcast_span(node, x, axis, box);
     case PRIM_MATMUL:
         return input > WEIGHTS || axis == last - input ? whole_axis(x, axis) : broadcast_span(node, x, axis, box);
     case PRIM_ATTENTION: return attention_span(node, input, axis, box);

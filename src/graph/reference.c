@@ -40,6 +40,11 @@ static void fold_in(Folding *f, Number x, int64_t position) {
 
 static Number folded(const Folding *f) { return f->fold == FOLD_ARGMAX ? (Number){.i = f->winner} : f->value; }
 
+static double deviation_of(const Step *step, double x, const Shape *index) {
+    double centred = x - load_input(step, SUM_CENTRES, index).f, ceiling = step->node->reduce.ceiling;
+    return (centred > ceiling ? ceiling : centred) * load_input(step, SUM_SCALES, index).f;
+}
+
 static Number reduce_element(const Step *step, const Shape *index) {
     const Node *node = step->node;
     Folding f = start_fold(node->reduce.fold, step->in->dtype);
@@ -49,7 +54,8 @@ static Number reduce_element(const Step *step, const Shape *index) {
     Shape at = box_start(&part);
     for (int64_t i = 0, count = box_volume(&part); i < count; i++, next_index(&part, &at)) {
         Number term = load(step->in, offset_at(step->in, &at));
-        if (node->n_core > 1) term.f *= load_input(step, 1, &at).f;
+        if (node->n_core > SUM_CENTRES) term.f = deviation_of(step, term.f, &at);
+        if (node->n_core > SUM_FACTORS) term.f *= node->reduce.squares ? term.f : load_input(step, SUM_FACTORS, &at).f;
         fold_in(&f, term, i);
     }
     return folded(&f);
@@ -121,7 +127,7 @@ static bool fill_element(const Step *step, const Shape *index) {
 /* ---- Steps that work on whole lines ---- */
 
 static int line_axis(const Node *node) {
-    if (node->prim == PRIM_NORM) return node->shape.rank - 1;
+    if (node->prim == PRIM_NORM || node->prim == PRIM_NORM_GRADIENT) return node->shape.rank - 1;
     return node->prim >= PRIM_SCATTER && node->prim <= PRIM_ARGSORT ? node->along.axis : -1;
 }
 
@@ -161,6 +167,28 @@ static void norm_line(const Step *step, Shape index, Line x, int64_t count) {
         double y = kind == NORM_SOFTMAX ? exp(centred) / total : softmax ? centred - log_total : centred / deviation;
         index.dim[index.rank - 1] = i;
         finish_element(step, &index, (Number){.f = gives_zeros(step->node->norm.guard, centre) ? 0 : y});
+    }
+}
+
+static double input_or(const Step *step, int input, const Shape *index, double missing) {
+    return input < step->node->n_core ? load_input(step, input, index).f : missing;
+}
+
+static void norm_gradient_line(const Step *step, Shape index, Line dy, int64_t count) {
+    Line x = line_at(&step->in[NORM_X], &index, index.rank - 1);
+    double centre = input_or(step, NORM_CENTRE, &index, 0), scale = input_or(step, NORM_SCALE, &index, 1);
+    double sum = 0, overlap = 0;
+    int64_t *i = &index.dim[index.rank - 1];
+    for (*i = 0; *i < count; ++*i) {
+        double g = get(dy, *i).f * input_or(step, NORM_GAMMA, &index, 1);
+        sum += g;
+        overlap += g * ((get(x, *i).f - centre) * scale);
+    }
+    for (*i = 0; *i < count; ++*i) {
+        double g = get(dy, *i).f * input_or(step, NORM_GAMMA, &index, 1), u = (get(x, *i).f - centre) * scale;
+        double dx = step->node->norm.kind == NORM_SOFTMAX ? u * (g - overlap)
+                                                          : (g - (sum + u * overlap) / (double)count) * scale;
+        finish_element(step, &index, (Number){.f = dx});
     }
 }
 
@@ -224,6 +252,7 @@ static bool fill_line(const Step *step, const Shape *start, int axis) {
     int64_t count = step->node->shape.dim[axis];
     switch (step->node->prim) {
     case PRIM_NORM: norm_line(step, *start, x, count); return true;
+    case PRIM_NORM_GRADIENT: norm_gradient_line(step, *start, x, count); return true;
     case PRIM_CUMSUM: cumsum_line(x, y, count); return true;
     case PRIM_ARGSORT:
         x.falls = step->node->along.fold == FOLD_MAX;

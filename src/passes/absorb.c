@@ -40,7 +40,7 @@ static Value sum_of_products(Graph *g, Node sum, Value a, Value b) {
 
 static Value absorb_into_reduction(Graph *g, const Node *node) {
     Value x = node->in[0], halves = halves_under(x);
-    if (node->reduce.fold == FOLD_ARGMAX) return KEEP;
+    if (node->reduce.fold == FOLD_ARGMAX || node->n_core > 1) return KEEP;
     if (halves) return with_core(g, *node, &halves, 1);
     if (node->reduce.fold != FOLD_SUM || !is_lone(x, OP_MUL)) return KEEP;
     return sum_of_products(g, *node, x->in[0], x->in[x->n_in - 1]);

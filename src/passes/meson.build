@@ -4,6 +4,7 @@ sources += files(
   'attention.c',
   'convolutions.c',
   'copies.c',
+  'deviations.c',
   'filters.c',
   'fold.c',
   'fuse.c',

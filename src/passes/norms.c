@@ -1,22 +1,28 @@
-/* Finds the norms that an exporter spelled out in primitives. */
+/* Finds the norms, and their gradients, that an exporter or an op spelled out in primitives. */
 #include <math.h>
 
 #include "passes/match.h"
 #include "passes/passes.h"
 
+static bool sums_rows(const Node *x) {
+    return x->prim == PRIM_REDUCE && x->reduce.fold == FOLD_SUM && x->reduce.axes == 1U << (x->shape.rank - 1);
+}
+
 /* The x of mean(x) along the last axis. */
 static Value averaged(const Node *mean) {
-    if (!is_op(mean, OP_MUL) && !is_op(mean, OP_DIV)) return NULL;
+    if ((!is_op(mean, OP_MUL) && !is_op(mean, OP_DIV)) || !sums_rows(mean->in[0])) return NULL;
     const Node *sum = mean->in[0];
-    if (sum->prim != PRIM_REDUCE || sum->reduce.fold != FOLD_SUM || sum->reduce.axes != 1U << (sum->shape.rank - 1))
-        return NULL;
     double count = (double)last_extent(sum->in[0]);
     return beside(mean, OP_MUL, 1 / count) == sum || beside(mean, OP_DIV, count) == sum ? sum->in[0] : NULL;
 }
 
+static bool is_product_of(const Node *x, const Node *a, const Node *b) {
+    return x && is_op(x, OP_MUL) && ((x->in[0] == a && x->in[1] == b) || (x->in[0] == b && x->in[1] == a));
+}
+
 static bool is_square_of(const Node *square, const Node *x) {
-    return square && square->n_in == 2 && square->in[0] == x &&
-           (is_op(square, OP_MUL) ? square->in[1] == x : is_op(square, OP_POW) && equals(square->in[1], 2));
+    return is_product_of(square, x, x) ||
+           (square && is_op(square, OP_POW) && square->in[0] == x && equals(square->in[1], 2));
 }
 
 /* The y of 1 / sqrt y or, in a quotient, of sqrt y. */
@@ -52,6 +58,37 @@ static Value as_guarded_softmax(Graph *g, const Node *select) {
     return guarded_softmax(g, weights->in[0], ZEROS_FOR_NAN);
 }
 
+static Value norm_gradient(Graph *g, NormKind kind, Value *in, int count) {
+    if (g->is_for_gpu || !same_extents(in[NORM_DY], in[NORM_X])) return KEEP;
+    return add_node(g, (Node){PRIM_NORM_GRADIENT, SNUG_F32, in[NORM_X]->shape, .in = in, .n_in = count, .n_core = count,
+                              .norm = {kind}});
+}
+
+/* Of y (dy - sum(dy y)). */
+static Value as_softmax_gradient(Graph *g, Value y, Value dy) {
+    const Node *sum = peel(&dy, OP_SUB);
+    bool matches = sum && sums_rows(sum) && is_product_of(sum->in[0], dy, y);
+    return matches ? norm_gradient(g, NORM_SOFTMAX, (Value[]){dy, y}, 2) : KEEP;
+}
+
+/* Of (dy - mean(dy) - u mean(dy u)) scale, where u = (x - centre) scale, and dy may have a factor gamma. */
+static Value as_layer_norm_gradient(Graph *g, Value dy, Value scale) {
+    Value u = peel(&dy, OP_SUB), offset = peel(&dy, OP_SUB);
+    Value slope = offset ? peel(&u, OP_MUL) : NULL, x = u;
+    if (!slope || averaged(offset) != dy || !is_product_of(averaged(slope), dy, u) || peel(&x, OP_MUL) != scale)
+        return KEEP;
+    Value centre = peel(&x, OP_SUB);
+    if (!centre || last_extent(centre) > 1 || last_extent(scale) > 1) return KEEP;
+    Value gamma = is_op(dy, OP_MUL) && last_extent(dy->in[1]) == last_extent(x) ? peel(&dy, OP_MUL) : NULL;
+    return norm_gradient(g, NORM_LAYER, (Value[]){dy, x, centre, scale, gamma}, gamma ? NORM_GAMMA + 1 : NORM_GAMMA);
+}
+
+static Value as_product_form(Graph *g, Value a, Value b) {
+    Value found = as_norm(g, a, under_root(b, OP_MUL));
+    if (!found) found = as_softmax_gradient(g, a, b);
+    return found ? found : as_layer_norm_gradient(g, a, b);
+}
+
 static Value find_norm(Graph *g, Value node, void *context) {
     (void)context;
     if (node->dtype != SNUG_F32) return KEEP;
@@ -59,7 +96,7 @@ static Value find_norm(Graph *g, Value node, void *context) {
     if (is_op(node, OP_SELECT)) found = as_guarded_softmax(g, node);
     if (is_op(node, OP_DIV)) found = as_norm(g, node->in[0], under_root(node->in[1], OP_DIV));
     for (int i = 0; i < 2 && !found && is_op(node, OP_MUL); i++)
-        found = as_norm(g, node->in[i], under_root(node->in[1 - i], OP_MUL));
+        found = as_product_form(g, node->in[i], node->in[1 - i]);
     return found && same_extents(found, node) ? found : KEEP;
 }
 

@@ -12,7 +12,8 @@ void keep_weights_narrow(Graph *g);
 /* Replaces small constant results by their values. Large ones are left to the constant block. */
 void fold_constants(Graph *g);
 
-/* Finds layer norms, RMS norms and guarded softmaxes that are spelled out in primitives. */
+/* Finds layer norms, RMS norms, guarded softmaxes and, for a CPU, gradients of norms that are spelled out in
+ * primitives. */
 void find_norms(Graph *g);
 
 /* Moves transposes towards the outputs, where they meet and cancel, so that activations stay channels-last. */
@@ -26,6 +27,9 @@ void simplify(Graph *g);
 
 /* Halves the sums that are so long that their rounding errors would add up. */
 void split_long_sums(Graph *g);
+
+/* Lets a sum down columns centre, cap and scale one factor of its terms. */
+void absorb_deviations(Graph *g);
 
 /* Does for convolutions what keep_weights_narrow() does for matmuls. */
 void keep_filters_narrow(Graph *g);

@@ -126,7 +126,7 @@ static Value simplify_window(Graph *g, const Node *pool) {
 }
 
 /* Solvers fold one axis, so neighbours are joined if their strides allow it. A large image is folded row by row first,
- * which a chain can do as the rows pass. */
+ * which a chain can do as the rows pass. So is a product, which the fold could not take in through a reshape. */
 static Value simplify_reduce(Graph *g, const Node *node) {
     enum { LARGE = 128 << 10 };
     Value x = node->in[0];
@@ -137,9 +137,9 @@ static Value simplify_reduce(Graph *g, const Node *node) {
             Shape joined = x->shape, strides;
             joined.dim[axis] *= joined.dim[outer];
             joined.dim[outer] = 1;
-            if (!restride(&x->shape, &x->strides, &joined, &strides) ||
-                (outer <= 1 && node_bytes(x) >= LARGE && !g->is_for_gpu))
-                break;
+            bool goes_by_rows =
+                (outer <= 1 && node_bytes(x) >= LARGE) || (is_op(x, OP_MUL) && x->uses == 1 && last_extent(node) > 1);
+            if (!restride(&x->shape, &x->strides, &joined, &strides) || (goes_by_rows && !g->is_for_gpu)) break;
             x = reshape(g, x, joined);
         }
         x = reduce(g, node->reduce.fold, x, axes & 1U << axis);

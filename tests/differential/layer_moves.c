@@ -206,3 +206,27 @@ Wire *reduced(Maker *m, Wire *x) {
     json_t *axes = json_ints(axis == other ? SHAPE(axis) : SHAPE(axis, other));
     return OP_WITH(m->s, PICK(m, "ReduceMean", "ReduceMax"), json_pack("{so si}", "axes", axes, "keepdims", keep), x);
 }
+
+/* Back through a softmax or a layer norm. */
+Wire *propagated(Maker *m, Wire *dy) {
+    if (!is_real(dy, 2)) return NULL;
+    Wire *x = sibling(m, dy, -1);
+    if (one_in(m->dice, 2)) return ONEDNN_OP(m->s, "SoftMaxBackward", INT_ATTR("axis", -1), dy, OP(m->s, "Softmax", x));
+    Shape rows = shape_from(x->shape.rank - 1, x->shape.dim);
+    Wire *mean = fresh(m, x->dtype, rows, 1), *variance = OP(m->s, "Exp", fresh(m, x->dtype, rows, 1));
+    return ONEDNN_OP(m->s, "LayerNormBackward", INT_ATTR("use_affine", 0), OP(m->s, "Tanh", x), dy, mean, variance);
+}
+
+/* A variance, or something like a parameter's gradient. */
+Wire *correlated(Maker *m, Wire *x) {
+    if (!is_real(x, 2)) return NULL;
+    Shape centres = x->shape, scales = x->shape;
+    for (int axis = 0; axis < centres.rank; axis++)
+        if (one_in(m->dice, 2)) centres.dim[axis] = 1;
+    scales.dim[scales.rank - 1] = 1;
+    Wire *d = OP(m->s, "Sub", x, fresh(m, x->dtype, centres, 1));
+    if (one_in(m->dice, 3)) d = OP(m->s, "Min", d, fresh(m, x->dtype, SHAPE(1), 1));
+    if (one_in(m->dice, 3)) d = OP(m->s, "Mul", d, fresh(m, x->dtype, scales, 1));
+    Wire *terms = OP(m->s, "Mul", d, one_in(m->dice, 3) ? d : sibling(m, x, -1));
+    return OP_WITH(m->s, "ReduceMean", INTS_ATTR("axes", SHAPE(any_axis(m, x))), terms);
+}

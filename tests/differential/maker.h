@@ -43,3 +43,4 @@ Move transposed, reshaped, sliced, expanded, joined, padded, gathered, scattered
 
 /* layer_moves.c */
 Move convolved, pooled, resized, unpooled, differentiated, multiplied, attended, widened, normalised, reduced;
+Move propagated, correlated;

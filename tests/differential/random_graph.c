@@ -55,7 +55,8 @@ static const struct {
     {scattered, {3, 1, 2, 0}},     {convolved, {6, 44, 1, 60}},  {pooled, {3, 10, 1, 8}},
     {resized, {1, 2, 0, 1}},       {unpooled, {2, 5, 1, 1}},     {differentiated, {2, 4, 1, 1}},
     {multiplied, {5, 1, 22, 0}},   {attended, {2, 1, 8, 0}},     {normalised, {5, 5, 14, 2}},
-    {reduced, {5, 1, 2, 0}},       {widened, {0, 0, 4, 0}},
+    {reduced, {5, 1, 2, 0}},       {widened, {0, 0, 4, 0}},      {propagated, {2, 1, 4, 0}},
+    {correlated, {2, 2, 2, 0}},
 };
 
 static Wire *random_move(Maker *m, Flavour flavour, Wire *x) {

@@ -170,6 +170,14 @@ static inline bool has_vector_arithmetic(Dtype dtype) {
     return dtype == SNUG_F32 || dtype == SNUG_F64 || dtype == SNUG_S32 || dtype == SNUG_S64;
 }
 
+/* Terms of f32 that are d * factors, or d * d, with d = min(x - centres, ceiling) * row_scales. The rows of x and of
+ * the factors are dense, and those of the centres are too, or have one value. */
+typedef struct {
+    Matrix x, factors, centres, row_scales;
+    float ceiling;
+    bool squares;
+} Deviations;
+
 enum { MOST_RANKS = 10 };
 
 /* Each column of `out` gets the s64 rows of the `count` least in that of x, which is f32 or s32. Ties keep
@@ -215,6 +223,14 @@ typedef struct {
     Matrix room;    /* of f32, which may be y */
     float *largest; /* gets the maximum of each row of x */
 } Normalising;
+
+/* Dense rows of f32. For a softmax, whose result is x, dx = x (dy - sum(dy x)). For a layer norm, dx is
+ * (g - mean(g) - u mean(g u)) scale, with u = (x - centre) scale and g = dy gamma. dx may be dy or x. */
+typedef struct {
+    Matrix dx, dy, x;
+    Matrix centres, scales, gamma; /* of a layer norm only; those that are missing have no data */
+    int64_t rows, count;
+} NormGradient;
 
 /* A softmax that takes its inputs a block at a time. Each row has a float for each of `width` queries, which are at
  * most panel_vectors whole vectors. */
@@ -286,12 +302,14 @@ typedef struct {
     /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN; f16 and bf16 give f32. A sum of f32 may
      * have `factors` for x. The row strides are 1, or the column strides, or there is one column. */
     void (*fold)(Opcode op, const Matrix *x, const Matrix *factors, int64_t rows, int64_t columns, void *out);
+    void (*sum_deviations)(const Deviations *terms, int64_t rows, int64_t columns, float *out); /* likewise */
     /* Also rounds them into y. The totals fill whole vectors. */
     void (*add_to_totals)(double *totals, const float *x, float *y, int64_t count);
     void (*rank)(const Ranking *ranking);
     void (*products)(const Products *products);
     void (*softmax)(const Normalising *normalising);
     void (*standardise)(const Normalising *normalising);
+    void (*norm_gradient)(const NormGradient *gradient);
 
     /* Turns a block of scores into weights, and shrinks the totals and sums so far to match any new maximum. */
     void (*weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_first);

@@ -10,6 +10,7 @@ kernel_sources = files(
   'pool.c',
   'products.c',
   'ranks.c',
+  'row_gradients.c',
   'rows.c',
   'sparse_gemm.c',
   'steps.c',

@@ -206,6 +206,7 @@ void KERNEL(accumulate)(const Matrix *to, const Matrix *from, int64_t rows, int6
 void KERNEL(widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns);
 void KERNEL(fold)(Opcode op, const Matrix *x, const Matrix *factors, int64_t rows, int64_t columns, void *out);
+void KERNEL(sum_deviations)(const Deviations *terms, int64_t rows, int64_t columns, float *out);
 void KERNEL(add_to_totals)(double *totals, const float *x, float *y, int64_t count);
 void KERNEL(rank)(const Ranking *ranking);
 void KERNEL(products)(const Products *products);
@@ -213,3 +214,4 @@ void KERNEL(weigh_keys)(const OnlineSoftmax *softmax, int64_t keys, bool is_firs
 void KERNEL(scale_columns)(float *x, int64_t rows, int64_t width, const float *factors);
 void KERNEL(softmax)(const Normalising *normalising);
 void KERNEL(standardise)(const Normalising *normalising);
+void KERNEL(norm_gradient)(const NormGradient *gradient);

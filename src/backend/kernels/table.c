@@ -37,6 +37,7 @@ const Kernels KERNEL(kernels) = {
     .widen = KERNEL(widen),
     .copy_bytes = KERNEL(copy_bytes),
     .fold = KERNEL(fold),
+    .sum_deviations = KERNEL(sum_deviations),
     .add_to_totals = KERNEL(add_to_totals),
     .rank = KERNEL(rank),
     .products = KERNEL(products),
@@ -44,4 +45,5 @@ const Kernels KERNEL(kernels) = {
     .scale_columns = KERNEL(scale_columns),
     .softmax = KERNEL(softmax),
     .standardise = KERNEL(standardise),
+    .norm_gradient = KERNEL(norm_gradient),
 };

@@ -48,10 +48,6 @@ static const float *parameter(const Job *job, int input) {
     return input < 0 ? NULL : floats_at(&job->in[input], job->in[input].offset);
 }
 
-static Matrix rows_in(const Tensor *t, const Runs *runs) {
-    return (Matrix){element_at(t, &runs->at), t->strides[runs->axis], 1, t->dtype};
-}
-
 static void normalise(const Job *job, const Tensor *out, const Tensor *room, const Runs *runs) {
     const Node *node = job->node;
     const Norm *norm = state_of(node);

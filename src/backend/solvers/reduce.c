@@ -16,12 +16,12 @@ static Cost cost(const Node *node, const Box *box) {
     take_registers(&r->epilogue, &workspace);
     double lines = (double)(r->axis == box->rank - 1 ? box_volume(box) : rows_of(box));
     double vectors = (double)box_volume(box) * (double)r->terms / r->epilogue.kernels->lanes;
-    double per_vector = r->ranks ? 3 : 1.5 * node->n_core;
+    double per_vector = r->ranks ? 3 : 1.5 * (double)min64(node->n_core, 2);
     return (Cost){CYCLE * (PER_LINE * lines + per_vector * vectors) + tail_seconds(&r->epilogue, box), workspace.bytes};
 }
 
 static bool inputs_are_dense(const Job *job, int axis) {
-    return job->in[0].strides[axis] == 1 && job->in[job->node->n_core - 1].strides[axis] == 1;
+    return job->in[0].strides[axis] == 1 && (job->node->n_core == 1 || job->in[SUM_FACTORS].strides[axis] == 1);
 }
 
 static void fold_line(const Node *node, const Matrix *in, const Matrix *out, int64_t columns) {
@@ -33,25 +33,32 @@ static void fold_line(const Node *node, const Matrix *in, const Matrix *out, int
         kernels->rank(&(Ranking){*in, *out, r->terms, columns, r->ranks,
                                  .falls = node->prim == PRIM_REDUCE || node->along.fold == FOLD_MAX,
                                  .nan_leads = node->prim == PRIM_REDUCE});
+    else if (node->n_core > SUM_CENTRES)
+        kernels->sum_deviations(&(Deviations){*in, in[SUM_FACTORS], in[SUM_CENTRES], in[SUM_SCALES],
+                                              node->reduce.ceiling, node->reduce.squares},
+                                r->terms, columns, out->data);
     else
-        kernels->fold(ops[node->reduce.fold], in, node->n_core > 1 ? in + 1 : NULL, r->terms, columns, out->data);
+        kernels->fold(ops[node->reduce.fold], in, node->n_core > SUM_FACTORS ? in + SUM_FACTORS : NULL, r->terms,
+                      columns, out->data);
 }
 
 static bool run(const Job *job) {
     const Reduction *r = state_of(job->node);
-    const Tensor tensors[] = {job->in[0], job->in[job->node->n_core - 1], *job->out};
+    int n_core = job->node->n_core;
+    Tensor tensors[SUM_SCALES + 2];
+    for (int i = 0; i <= n_core; i++) tensors[i] = i < n_core ? job->in[i] : *job->out;
     Box rest = *job->box;
     rest.axis[r->axis].hi = 1;
-    int across = innermost_long_axis(&rest);
+    int across = n_core > SUM_CENTRES ? rest.rank - 1 : innermost_long_axis(&rest);
     bool has_line = (job->out->strides[across] == 1 && inputs_are_dense(job, across)) ||
                     ((job->out->strides[across] == 1 || r->ranks) && inputs_are_dense(job, r->axis));
-    int64_t columns = has_line ? take_line(&rest, across, tensors, COUNT(tensors)) : 1;
+    int64_t columns = has_line ? take_line(&rest, across, tensors, n_core + 1) : 1;
     Shape at = box_start(&rest);
     do {
         Matrix matrices[COUNT(tensors)];
-        for (const Tensor *t = tensors; t < tensors + COUNT(tensors); t++)
+        for (const Tensor *t = tensors; t <= tensors + n_core; t++)
             matrices[t - tensors] = (Matrix){element_at(t, &at), t->strides[r->axis], t->strides[across], t->dtype};
-        fold_line(job->node, matrices, &matrices[2], columns);
+        fold_line(job->node, matrices, &matrices[n_core], columns);
     } while (next_index(&rest, &at));
     run_tail(&r->epilogue, job, job->box, job->scratch);
     return true;

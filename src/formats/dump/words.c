@@ -32,11 +32,14 @@ const char *primitive_text(Pool *pool, const Node *node) {
     case PRIM_SLICE:
         return pool_printf(pool, "%s axis %d from %lld by %lld", name, node->slice.axis, (long long)node->slice.start,
                            (long long)node->slice.step);
-    case PRIM_REDUCE: return pool_printf(pool, "%s %s", name, folds[node->reduce.fold]);
+    case PRIM_REDUCE:
+        return pool_printf(pool, "%s %s%s", name, folds[node->reduce.fold],
+                           node->n_core > SUM_CENTRES ? " of deviations" : "");
     case PRIM_WINDOW:
         return pool_printf(pool, "%s pool %s", folds[node->window.fold],
                            taps_text(pool, node->window.taps, node->shape.rank - 2));
     case PRIM_NORM: return norms[node->norm.kind];
+    case PRIM_NORM_GRADIENT: return pool_printf(pool, "%s gradient", norms[node->norm.kind]);
     case PRIM_CONV:
         if (node->conv.groups > 1) text = pool_printf(pool, " in %lld groups", (long long)node->conv.groups);
         return pool_printf(pool, "%s%s %s%s", name, directions[node->conv.direction],

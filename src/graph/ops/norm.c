@@ -122,7 +122,7 @@ static Value layer_norm(Graph *g, const Call *call) {
 
 /* The rows are taken in blocks, whose sums for gamma and beta a chain can make while they are in cache. */
 static Value layer_norm_backward(Graph *g, const Call *call) {
-    enum { MOST_ROWS = 16 };
+    enum { MOST_ROWS = 32 };
     Value x = call->in[0];
     int first = first_norm_axis(call);
     REQUIRE(g, !attr_int(call, "use_affine") || (call->in[4] && has_output(call, 1) && has_output(call, 2)),
@@ -136,18 +136,15 @@ static Value layer_norm_backward(Graph *g, const Call *call) {
     Value dy = reshape(g, call->in[1], blocks),
           scale = reciprocal(g, deviation(g, call, reshape(g, call->in[3], kept)));
     x = reshape(g, x, blocks);
-    Value centre = reshape(g, call->in[2], kept), gamma = trailing(g, call, 4);
-    if (gamma) gamma = reshape(g, broadcast(g, gamma, call->in[0]->shape), blocks);
-    /* This is all that gets stored. Any other product is written out for each reader, which then takes it in. */
-    Value aligned = mul(g, dy, mul(g, sub(g, x, centre), scale));
-    uint32_t axes = 1U << 2, others = axis_range(0, 2);
+    Value normalised = mul(g, sub(g, x, reshape(g, call->in[2], kept)), scale), gamma = trailing(g, call, 4);
+    Value scaled = gamma ? mul(g, dy, reshape(g, broadcast(g, gamma, call->in[0]->shape), blocks)) : dy;
+    uint32_t row = 1U << 2, others = axis_range(0, 2);
+    Value centred = sub(g, scaled, mean(g, scaled, row));
+    Value dx = mul(g, sub(g, centred, mul(g, normalised, mean(g, mul(g, scaled, normalised), row))), scale);
     Shape parameters = call->in[4] ? call->in[4]->shape : trailing_shape;
-    call->out[1] = reshape(g, reduce(g, FOLD_SUM, aligned, others), parameters);
+    call->out[1] = reshape(g, reduce(g, FOLD_SUM, mul(g, dy, normalised), others), parameters);
     call->out[2] = reshape(g, reduce(g, FOLD_SUM, dy, others), parameters);
-    Value offset = mean(g, mul_optional(g, dy, gamma), axes);
-    Value slope = mul(g, mean(g, mul_optional(g, aligned, gamma), axes), scale);
-    Value through_moments = add(g, mul(g, sub(g, x, centre), slope), offset);
-    return reshape(g, mul(g, sub(g, mul_optional(g, dy, gamma), through_moments), scale), call->in[0]->shape);
+    return reshape(g, dx, call->in[0]->shape);
 }
 
 /* ---- By channel ---- */

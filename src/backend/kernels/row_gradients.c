@@ -1,0 +1,70 @@
+/* The gradients of row normalisations. One loop sums a row and writes an earlier one, which is still in cache, so that
+ * memory is read and written at the same time. */
+#include "backend/kernels/folds.h"
+
+typedef enum { OF_SOFTMAX, OF_LAYER, OF_LAYER_WITH_GAMMA } Form;
+
+typedef struct {
+    const float *dy, *x, *gamma;
+    float *dx;
+    float centre, scale;
+    float offset, slope; /* the result is (g - offset - slope (x - centre)) scale, or x (g - offset) */
+} Row;
+
+INLINE float *row_of(const Matrix *m, int64_t row) { return (float *)m->data + row * m->row_stride; }
+
+INLINE Row row_at(Form form, const NormGradient *n, int64_t i) {
+    Row row = {row_of(&n->dy, i), row_of(&n->x, i), .dx = row_of(&n->dx, i)};
+    if (form == OF_LAYER_WITH_GAMMA) row.gamma = row_of(&n->gamma, i);
+    if (form != OF_SOFTMAX) row.centre = *row_of(&n->centres, i), row.scale = *row_of(&n->scales, i);
+    return row;
+}
+
+INLINE vf32 incoming(Form form, Row row, int64_t at, int count) {
+    vf32 dy = load_some(row.dy + at, count);
+    return form == OF_LAYER_WITH_GAMMA ? dy * load_some(row.gamma + at, count) : dy;
+}
+
+/* The lanes beyond `count` are 0, even for an infinite centre. */
+INLINE vf32 centred(Form form, Row row, int64_t at, int count) {
+    vf32 x = load_some(row.x + at, count);
+    return form == OF_SOFTMAX ? x : count == LANES ? x - row.centre : blend(lane_numbers() < count, x - row.centre, x);
+}
+
+INLINE void write_vector(Form form, Row row, int64_t at, int count) {
+    vf32 g = incoming(form, row, at, count) - row.offset, x = centred(form, row, at, count);
+    store_some(row.dx + at, count, form == OF_SOFTMAX ? x * g : add_scaled(g, -row.slope, x) * row.scale);
+}
+
+/* Returns `next` with its offset and slope. */
+INLINE Row sum_and_write(Form form, Row next, bool writes, Row done, int64_t length) {
+    double sum = 0, overlap = 0;
+    for (int64_t first = 0; first < length; first += BLOCK_VECTORS * LANES) {
+        vf32 sums = {0}, overlaps = {0};
+        EACH_VECTOR(at, count, min64(length - first, BLOCK_VECTORS * LANES), {
+            vf32 g = incoming(form, next, first + at, count);
+            sums += g;
+            overlaps = multiply_add(g, centred(form, next, first + at, count), overlaps);
+            if (writes) write_vector(form, done, first + at, count);
+        });
+        sum += fold_lanes(SNUG_F32, OP_ADD, sums)[0];
+        overlap += fold_lanes(SNUG_F32, OP_ADD, overlaps)[0];
+    }
+    double share = 1 / (double)length;
+    next.offset = (float)(form == OF_SOFTMAX ? overlap : sum * share);
+    next.slope = (float)(overlap * (share * next.scale * next.scale));
+    return next;
+}
+
+INLINE void fill_rows(Form form, const NormGradient n) {
+    Row row = sum_and_write(form, row_at(form, &n, 0), false, (Row){0}, n.count);
+    for (int64_t i = 1; i < n.rows; i++) row = sum_and_write(form, row_at(form, &n, i), true, row, n.count);
+    EACH_VECTOR(at, count, n.count, write_vector(form, row, at, count));
+}
+
+void KERNEL(norm_gradient)(const NormGradient *n) {
+    if (!n->scales.data)
+        fill_rows(OF_SOFTMAX, *n);
+    else
+        n->gamma.data ? fill_rows(OF_LAYER_WITH_GAMMA, *n) : fill_rows(OF_LAYER, *n);
+}
