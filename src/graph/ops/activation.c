@@ -192,8 +192,10 @@ static Value gelu_backward(Graph *g, const Call *call) {
         Value gate = tanh_gate(g, x), inner_slope = plus(g, times(g, square(g, x), 3 * GELU_CUBIC), GELU_LINEAR);
         return gate_backward(g, call, gate, mul(g, mul(g, gate, one_minus(g, gate)), inner_slope));
     }
-    Value gate = times(g, plus(g, unary(g, OP_ERF, times(g, x, M_SQRT1_2)), 1), 0.5);
-    Value density = times(g, unary(g, OP_EXP, times(g, square(g, x), -0.5)), M_2_SQRTPI * M_SQRT1_2 / 2);
+    /* The quotient costs less than an error function, and keeps its digits where the gate is nearly shut. */
+    Value squared = square(g, x), half = scalar_like(g, x, 0.5);
+    Value gate = where(g, below(g, squared, 1e-36), half, divide(g, unary(g, OP_GELU, x), x));
+    Value density = times(g, unary(g, OP_EXP, times(g, squared, -0.5)), M_2_SQRTPI * M_SQRT1_2 / 2);
     return gate_backward(g, call, gate, density);
 }
 
