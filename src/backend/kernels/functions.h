@@ -105,14 +105,15 @@ INLINE vf32 vsine(vf32 x, bool is_cosine) {
     return y;
 }
 
+static __attribute__((cold, noinline, unused)) vf32 remainders_one_by_one(vf32 a, vf32 b) {
+    for (int i = 0; i < LANES; i++) a[i] = fmodf(a[i], b[i]);
+    return a;
+}
+
 /* A fused multiply-add is exact here, while the quotient has no more digits than a float. That may be one too high. */
 INLINE vf32 vremainder(vf32 a, vf32 b) {
-    vi32 is_plain = (vabs(a) < vabs(b) * 0x1p23f) & (vabs(b) < INFINITY) & -FUSES;
-    vf32 rest = multiply_add(-vround(vabs(a) / vabs(b)), vabs(b), vabs(a));
-    vf32 y = with_sign(vabs(blend(rest < 0, rest + vabs(b), rest)), a);
-    for (uint32_t others = nonzero_lanes((vf32)~is_plain); others; others &= others - 1) {
-        int i = __builtin_ctz(others);
-        y[i] = fmodf(a[i], b[i]);
-    }
-    return y;
+    vf32 quotient = vabs(a) / vabs(b);
+    if (!all_finite(quotient * 0x1p105f + vabs(b)) || !FUSES) return remainders_one_by_one(a, b);
+    vf32 rest = multiply_add(-vround(quotient), vabs(b), vabs(a));
+    return with_sign(vabs(if_less(rest, splat(0), rest + vabs(b), rest)), a);
 }

@@ -39,15 +39,19 @@ INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
     }
 }
 
-/* A double holds the quotient closely enough for its whole part to be right, and so does a float if the dividend is
- * small. Dividing by 0 or -1 is multiplying. */
-INLINE vu32 quotient(vi32 a, vi32 b) {
-    vf32 dividend = __builtin_convertvector(a, vf32), rough = dividend / __builtin_convertvector(b, vf32);
-    /* The product overflows for a large dividend, as the quotient does for a divisor of 0. */
-    if (all_finite(dividend * 0x1p104f + rough)) return (vu32) __builtin_convertvector(rough, vi32);
+/* A double holds the quotient closely enough for its whole part to be right. Dividing by 0 or -1 is multiplying. */
+INLINE vu32 any_quotient(vi32 a, vi32 b) {
     vi32 multiplies = (b == 0) | (b == -1), divisor = (vi32)blend_bits(multiplies, (vu32){0} + 1, (vu32)b);
     vf64 exact = __builtin_convertvector(a, vf64) / __builtin_convertvector(divisor, vf64);
     return blend_bits(multiplies, (vu32)a * (vu32)b, (vu32) __builtin_convertvector(exact, vi32));
+}
+
+/* So does a float, if the dividend is small. */
+INLINE vu32 quotient(vi32 a, vi32 b) {
+    vf32 dividend = __builtin_convertvector(a, vf32), rough = dividend / __builtin_convertvector(b, vf32);
+    /* The product overflows for a large dividend, as the quotient does for a divisor of 0. */
+    bool is_small = all_finite(dividend * 0x1p104f + rough);
+    return __builtin_expect(is_small, true) ? (vu32) __builtin_convertvector(rough, vi32) : any_quotient(a, b);
 }
 
 INLINE vu32 shifted(vi32 a, vi32 count) {

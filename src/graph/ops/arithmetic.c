@@ -143,7 +143,7 @@ static Value modulo(Graph *g, const Call *call) {
     if (!is_float(rest->dtype)) {
         if (!dtypes[rest->dtype].lowest) return rest;
         Value is_opposed = below(g, mul(g, clamp(g, divisor, -1, 1), rest), 0);
-        return add(g, mul(g, cast(g, is_opposed, rest->dtype), divisor), rest);
+        return where(g, is_opposed, add(g, rest, divisor), rest);
     }
     Value opposed = binary(g, OP_XOR, below(g, rest, 0), below(g, divisor, 0));
     return where(g, equals(g, rest, 0), times(g, sign(g, divisor), 0), where(g, opposed, add(g, rest, divisor), rest));
