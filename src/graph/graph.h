@@ -50,7 +50,7 @@ static inline bool gives_zeros(Guard guard, double largest_input) {
  * same is in place of the factors. */
 enum { SUM_FACTORS = 1, SUM_CENTRES, SUM_SCALES };
 
-/* The inputs of a norm's gradient, which is in f32 and sums along the last axis. For a softmax, whose result is x, that
+/* The inputs of a norm's gradient, which gives f32 and sums along the last axis. For a softmax, whose result is x, that
  * is x (dy - sum(dy x)). For a layer norm it is (g - mean(g) - u mean(g u)) scale, with u = (x - centre) scale and
  * g = dy gamma. There each row has one centre and one scale, and gamma may be missing. */
 enum { NORM_DY, NORM_X, NORM_CENTRE, NORM_SCALE, NORM_GAMMA };

@@ -23,6 +23,7 @@ static Value as_deviations(Graph *g, Node sum, Value d, Value factors) {
     for (int axis = 0; axis < ones.rank; axis++) ones.dim[axis] = 1;
     sum.in = (Value[]){x, sum.reduce.squares ? x : factors, centres ? centres : reshape(g, scalar_like(g, x, 0), ones),
                        row_scales ? row_scales : reshape(g, scalar_like(g, x, 1), ones)};
+    narrow_both(g, sum.in);
     sum.n_in = sum.n_core = SUM_SCALES + 1;
     sum.reduce.ceiling = (float)ceiling.f;
     return add_node(g, sum);

@@ -60,14 +60,18 @@ static Value reshape_first(Graph *g, const Node *node) {
     return transpose(g, reshape(g, x->in[0], permuted(&node->shape, &order)), inverse_order(&order));
 }
 
-/* A map of a reshaped step takes the step's shape, where it can become an epilogue, if its other operands can too. */
+/* A map of a reshaped step takes the step's shape, where it can become an epilogue, if its other operands can too. It
+ * does not part from a map that it could take in, for a step that has other readers. */
 static Value map_first(Graph *g, const Node *map) {
     const Node *step = NULL;
+    bool is_shared = false, has_own_map = false;
     for (int i = 0; i < map->n_in; i++) {
         const Node *x = map->in[i];
-        if (x->prim == PRIM_RESHAPE && !x->constant && same_extents(x, map) && is_step(x->in[0])) step = x->in[0];
+        if (x->constant || !same_extents(x, map)) continue;
+        if (x->prim == PRIM_RESHAPE && is_step(x->in[0])) step = x->in[0], is_shared = x->uses > 1;
+        has_own_map |= x->prim == PRIM_MAP && x->uses == 1;
     }
-    if (!step) return KEEP;
+    if (!step || (is_shared && has_own_map)) return KEEP;
     Node moved = *map;
     moved.shape = step->shape;
     moved.in = NEW(g->pool, Value, map->n_in);

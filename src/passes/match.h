@@ -44,6 +44,9 @@ Value beside(const Node *node, Opcode op, double wanted);
 /* The same view of the 16-bit floats that x was widened from, or else x. */
 Value before_widening(Graph *g, Value x);
 
+/* Does that to a pair of values, if they come from the same type. */
+void narrow_both(Graph *g, Value pair[2]);
+
 /* A constant scale for each channel, in the form in which weights may be multiplied by it; or NULL if they may not. */
 Value foldable_scale(Graph *g, Value scale);
 

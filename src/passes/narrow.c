@@ -14,6 +14,11 @@ Value before_widening(Graph *g, Value x) {
     return source;
 }
 
+void narrow_both(Graph *g, Value pair[2]) {
+    Value a = before_widening(g, pair[0]), b = before_widening(g, pair[1]);
+    if (a->dtype == b->dtype) pair[0] = a, pair[1] = b;
+}
+
 static Value read_narrow(Graph *g, Value node, void *context) {
     (void)context;
     if (node->prim < PRIM_REDUCE || node->prim > PRIM_CONV || node->constant) return KEEP;

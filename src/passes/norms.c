@@ -60,6 +60,7 @@ static Value as_guarded_softmax(Graph *g, const Node *select) {
 
 static Value norm_gradient(Graph *g, NormKind kind, Value *in, int count) {
     if (g->is_for_gpu || !same_extents(in[NORM_DY], in[NORM_X])) return KEEP;
+    narrow_both(g, in);
     return add_node(g, (Node){PRIM_NORM_GRADIENT, SNUG_F32, in[NORM_X]->shape, .in = in, .n_in = count, .n_core = count,
                               .norm = {kind}});
 }

@@ -258,3 +258,16 @@ void KERNEL(accumulate)(const Matrix *to, const Matrix *from, int64_t rows, int6
                         store_some(out + at, count, load_some(out + at, count) + load_some(in + at, count)));
     }
 }
+
+bool KERNEL(truncate)(int64_t *to, const float *from, int64_t count) {
+    typedef int64_t vi64 __attribute__((vector_size(2 * sizeof(vf32))));
+    vi32 all_fit = ~(vi32){0};
+    EACH_VECTOR(at, some, count, {
+        vf32 x = load_some(from + at, some);
+        vi32 fits = vabs(x) < 0x1p31f;
+        vi64 whole = __builtin_convertvector(__builtin_convertvector((vf32)((vi32)x & fits), vi32), vi64);
+        memcpy(to + at, &whole, some * sizeof *to);
+        all_fit &= fits;
+    });
+    return !nonzero_lanes((vf32)~all_fit);
+}

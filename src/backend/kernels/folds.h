@@ -20,7 +20,7 @@ typedef struct {
 
 INLINE vf32 term_at(Series s, int64_t at, int count) {
     vf32 value = load_typed(s.dtype, s.x, at, count);
-    if (s.term == PRODUCT) value *= load_some(s.y + at, count);
+    if (s.term == PRODUCT) value *= load_typed(s.dtype, s.y, at, count);
     if (s.term >= SHIFTED) value -= s.shift;
     if (s.term != PRODUCT && s.term < EXPONENTIATED && s.y) __builtin_prefetch(element(s.dtype, s.y, at));
     if (s.term == SQUARED) value *= value;

@@ -170,13 +170,19 @@ static inline bool has_vector_arithmetic(Dtype dtype) {
     return dtype == SNUG_F32 || dtype == SNUG_F64 || dtype == SNUG_S32 || dtype == SNUG_S64;
 }
 
-/* Terms of f32 that are d * factors, or d * d, with d = min(x - centres, ceiling) * row_scales. The rows of x and of
- * the factors are dense, and those of the centres are too, or have one value. */
+/* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN; f16 and bf16 give f32. The row strides are 1,
+ * or the column strides, or there is one column. A matrix that is missing has no data. */
 typedef struct {
-    Matrix x, factors, centres, row_scales;
+    Opcode op;
+    int64_t rows, columns;
+    void *out;
+    Matrix x, factors; /* a sum of f32 may have those */
+    /* If it has these too, they and x may be f16 or bf16, and x is first made min(x - centres, ceiling) * row_scales.
+     * Only the centres' rows may be one value instead of dense. */
+    Matrix centres, row_scales;
     float ceiling;
-    bool squares;
-} Deviations;
+    bool squares; /* that takes the place of the factors as well */
+} Reducing;
 
 enum { MOST_RANKS = 10 };
 
@@ -224,8 +230,9 @@ typedef struct {
     float *largest; /* gets the maximum of each row of x */
 } Normalising;
 
-/* Dense rows of f32. For a softmax, whose result is x, dx = x (dy - sum(dy x)). For a layer norm, dx is
- * (g - mean(g) - u mean(g u)) scale, with u = (x - centre) scale and g = dy gamma. dx may be dy or x. */
+/* Dense rows of f32; dy and x may both be f16 or bf16. For a softmax, whose result is x, dx = x (dy - sum(dy x)). For a
+ * layer norm, dx is (g - mean(g) - u mean(g u)) scale, with u = (x - centre) scale and g = dy gamma. dx may be dy or x.
+ */
 typedef struct {
     Matrix dx, dy, x;
     Matrix centres, scales, gamma; /* of a layer norm only; those that are missing have no data */
@@ -292,6 +299,8 @@ typedef struct {
                        int64_t columns);                                                /* rows of `to` may overlap */
     void (*widen)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns); /* f16, bf16, s8 or u8 to f32 */
     void (*copy_bytes)(const Matrix *to, const Matrix *from, int64_t rows, int64_t columns); /* adds 128 to s8 */
+    /* False, with `to` undefined, unless all fit s32. */
+    bool (*truncate)(int64_t *to, const float *from, int64_t count);
 
     /* These two count a negative index from the end, and return false for one out of range. A scatter replaces by
      * OP_LOAD, adds s32 or s64, folds f32, or adds f32 to a table of f64. */
@@ -299,10 +308,7 @@ typedef struct {
     bool (*scatter)(const Lookup *lookup, Opcode op);
     void (*resample)(const Lookup *lookup); /* f32 by s32. Either an index serves a row, or `step` is 1 */
 
-    /* out[column] = the rows of x folded by OP_ADD, OP_MUL, OP_MAX or OP_MIN; f16 and bf16 give f32. A sum of f32 may
-     * have `factors` for x. The row strides are 1, or the column strides, or there is one column. */
-    void (*fold)(Opcode op, const Matrix *x, const Matrix *factors, int64_t rows, int64_t columns, void *out);
-    void (*sum_deviations)(const Deviations *terms, int64_t rows, int64_t columns, float *out); /* likewise */
+    void (*fold)(const Reducing *reducing);
     /* Also rounds them into y. The totals fill whole vectors. */
     void (*add_to_totals)(double *totals, const float *x, float *y, int64_t count);
     void (*rank)(const Ranking *ranking);

@@ -2,38 +2,43 @@
  * memory is read and written at the same time. */
 #include "backend/kernels/folds.h"
 
-typedef enum { OF_SOFTMAX, OF_LAYER, OF_LAYER_WITH_GAMMA } Form;
+/* Constants, by which the loops are specialised. */
+typedef struct {
+    Dtype dtype; /* of dy and x */
+    bool is_softmax, has_gamma;
+} Form;
 
 typedef struct {
-    const float *dy, *x, *gamma;
+    const void *dy, *x;
+    const float *gamma;
     float *dx;
     float centre, scale;
     float offset, slope; /* the result is (g - offset - slope (x - centre)) scale, or x (g - offset) */
 } Row;
 
-INLINE float *row_of(const Matrix *m, int64_t row) { return (float *)m->data + row * m->row_stride; }
+INLINE float *floats_of(const Matrix *m, int64_t row) { return row_of(SNUG_F32, m, row); }
 
 INLINE Row row_at(Form form, const NormGradient *n, int64_t i) {
-    Row row = {row_of(&n->dy, i), row_of(&n->x, i), .dx = row_of(&n->dx, i)};
-    if (form == OF_LAYER_WITH_GAMMA) row.gamma = row_of(&n->gamma, i);
-    if (form != OF_SOFTMAX) row.centre = *row_of(&n->centres, i), row.scale = *row_of(&n->scales, i);
+    Row row = {row_of(form.dtype, &n->dy, i), row_of(form.dtype, &n->x, i), .dx = floats_of(&n->dx, i)};
+    if (form.has_gamma) row.gamma = floats_of(&n->gamma, i);
+    if (!form.is_softmax) row.centre = *floats_of(&n->centres, i), row.scale = *floats_of(&n->scales, i);
     return row;
 }
 
 INLINE vf32 incoming(Form form, Row row, int64_t at, int count) {
-    vf32 dy = load_some(row.dy + at, count);
-    return form == OF_LAYER_WITH_GAMMA ? dy * load_some(row.gamma + at, count) : dy;
+    vf32 dy = load_typed(form.dtype, row.dy, at, count);
+    return form.has_gamma ? dy * load_some(row.gamma + at, count) : dy;
 }
 
 /* The lanes beyond `count` are 0, even for an infinite centre. */
 INLINE vf32 centred(Form form, Row row, int64_t at, int count) {
-    vf32 x = load_some(row.x + at, count);
-    return form == OF_SOFTMAX ? x : count == LANES ? x - row.centre : blend(lane_numbers() < count, x - row.centre, x);
+    vf32 x = load_typed(form.dtype, row.x, at, count);
+    return form.is_softmax ? x : count == LANES ? x - row.centre : blend(lane_numbers() < count, x - row.centre, x);
 }
 
 INLINE void write_vector(Form form, Row row, int64_t at, int count) {
     vf32 g = incoming(form, row, at, count) - row.offset, x = centred(form, row, at, count);
-    store_some(row.dx + at, count, form == OF_SOFTMAX ? x * g : add_scaled(g, -row.slope, x) * row.scale);
+    store_some(row.dx + at, count, form.is_softmax ? x * g : add_scaled(g, -row.slope, x) * row.scale);
 }
 
 /* Returns `next` with its offset and slope. */
@@ -51,7 +56,7 @@ INLINE Row sum_and_write(Form form, Row next, bool writes, Row done, int64_t len
         overlap += fold_lanes(SNUG_F32, OP_ADD, overlaps)[0];
     }
     double share = 1 / (double)length;
-    next.offset = (float)(form == OF_SOFTMAX ? overlap : sum * share);
+    next.offset = (float)(form.is_softmax ? overlap : sum * share);
     next.slope = (float)(overlap * (share * next.scale * next.scale));
     return next;
 }
@@ -62,9 +67,11 @@ INLINE void fill_rows(Form form, const NormGradient n) {
     EACH_VECTOR(at, count, n.count, write_vector(form, row, at, count));
 }
 
-void KERNEL(norm_gradient)(const NormGradient *n) {
+INLINE void fill_typed(Dtype dtype, const NormGradient *n) {
     if (!n->scales.data)
-        fill_rows(OF_SOFTMAX, *n);
+        fill_rows((Form){dtype, .is_softmax = true}, *n);
     else
-        n->gamma.data ? fill_rows(OF_LAYER_WITH_GAMMA, *n) : fill_rows(OF_LAYER, *n);
+        n->gamma.data ? fill_rows((Form){dtype, .has_gamma = true}, *n) : fill_rows((Form){dtype}, *n);
 }
+
+void KERNEL(norm_gradient)(const NormGradient *n) { BY_TYPE(dtype, n->x.dtype, fill_typed(dtype, n)); }

@@ -13,7 +13,6 @@ typedef struct {
     float coarse[ROWS], fine[ROWS], scales[ROWS];
 } Group;
 
-INLINE void *row_of(Dtype dtype, const Matrix *m, int64_t row) { return element(dtype, m->data, row * m->row_stride); }
 INLINE void *any_row_of(const Matrix *m, int64_t row) { return row_of(m->dtype, m, row); }
 
 INLINE double sum_row(Dtype dtype, Term term, const Normalising *n, int64_t row, float *y, float shift) {
@@ -25,27 +24,27 @@ INLINE vf32 with_affine(vf32 x, const float *gamma, const float *beta, int64_t a
     return beta ? x + load_some(beta + at, count) : x;
 }
 
+INLINE void store_result(Dtype dtype, bool rounds_natively, void *y, int64_t at, int count, vf32 x) {
+#ifdef HAS_BF16_PRODUCTS
+    if (rounds_natively && count == LANES && try_to_store_bf16(element(dtype, y, at), x)) return;
+#endif
+    (void)rounds_natively;
+    store_typed(dtype, y, at, count, x);
+}
+
 INLINE void finish_as(Dtype to, Dtype from, const Normalising *n, const Matrix *source, const Group *group) {
     const float *gamma = n->gamma, *beta = n->beta;
+    bool rounds_natively = to == SNUG_BF16 && KERNEL(multiplies_bf16)();
     for (int64_t i = 0, length = n->count; i < group->rows; i++) {
         const void *x = row_of(from, source, group->first + i);
         void *y = row_of(to, &n->y, group->first + i);
         float coarse = group->coarse[i], scale = group->scales[i], offset = -group->fine[i] * scale;
         EACH_VECTOR(at, count, length, {
             vf32 scaled = multiply_add(load_typed(from, x, at, count) - coarse, splat(scale), splat(offset));
-            store_typed(to, y, at, count, with_affine(scaled, gamma, beta, at, count));
+            store_result(to, rounds_natively, y, at, count, with_affine(scaled, gamma, beta, at, count));
         });
     }
 }
-
-/* Runs the statement with `dtype` as a constant. */
-#define BY_TYPE(dtype, given, ...)                                               \
-    UNROLL for (int i_ = 0; i_ < 3; i_++) {                                      \
-        const Dtype dtype = i_ == 0 ? SNUG_F32 : i_ == 1 ? SNUG_F16 : SNUG_BF16; \
-        if ((dtype) == (given)) {                                                \
-            __VA_ARGS__;                                                         \
-        }                                                                        \
-    }
 
 INLINE void finish_from(Dtype from, const Normalising *n, const Matrix *source, const Group *group) {
     BY_TYPE(to, n->y.dtype, finish_as(to, from, n, source, group))

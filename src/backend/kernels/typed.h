@@ -13,6 +13,16 @@ INLINE int per_vector(Dtype dtype) { return LANES / lanes_of(dtype); }
 
 INLINE int64_t size_of(Dtype dtype) { return is_half_float(dtype) ? 2 : 4 * lanes_of(dtype); }
 INLINE void *element(Dtype dtype, const void *first, int64_t index) { return (char *)first + index * size_of(dtype); }
+INLINE void *row_of(Dtype dtype, const Matrix *m, int64_t row) { return element(dtype, m->data, row * m->row_stride); }
+
+/* Runs the statement with `dtype` as a constant, for f32, f16 or bf16. */
+#define BY_TYPE(dtype, given, ...)                                               \
+    UNROLL for (int i_ = 0; i_ < 3; i_++) {                                      \
+        const Dtype dtype = i_ == 0 ? SNUG_F32 : i_ == 1 ? SNUG_F16 : SNUG_BF16; \
+        if ((dtype) == (given)) {                                                \
+            __VA_ARGS__;                                                         \
+        }                                                                        \
+    }
 
 INLINE vf32 load_typed(Dtype dtype, const void *first, int64_t index, int count) {
     const void *p = element(dtype, first, index);

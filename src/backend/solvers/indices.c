@@ -47,21 +47,9 @@ static inline void store_lanes(const Tensor *t, int64_t at, int64_t step, int64_
     }
 }
 
-/* Whether all are numbers that s32 can hold, to which vectors convert. The bits of magnitudes are in their order. */
-static bool fit_s32(const Number *x, int64_t count) {
-    const Number bound = {.f = INT32_MAX};
-    int64_t excess = 0;
-    for (int64_t j = 0; j < count; j++) excess |= bound.i - (x[j].i & INT64_MAX);
-    return excess >= 0;
-}
-
 /* Returns x itself if storing it converts it. */
 static const Number *convert_lanes(Dtype to, Dtype from, const Number *x, int64_t count, Number *y) {
     if (is_float(from) == is_float(to) && to != SNUG_BOOLEAN) return x;
-    if (is_float(from) && to == SNUG_S64 && fit_s32(x, count)) {
-        for (int64_t j = 0; j < count; j++) y[j].i = (int32_t)x[j].f;
-        return y;
-    }
     switch (is_float(from) && to != SNUG_S64 ? SNUG_UNDEFINED : to) {
     case SNUG_S64: EACH_LANE(y[j].i = fabs(x[j].f) < 0x1p63 ? (int64_t)x[j].f : convert_number(to, from, x[j]).i);
     case SNUG_BOOLEAN: EACH_LANE(y[j].i = x[j].i != 0);
@@ -148,11 +136,21 @@ static bool operate(const Expr *expr, const Instr *instr, const Number *const *v
     return (has_floats ? on_doubles : on_integers)(instr->op, values[arg[0]], values[arg[1]], values[arg[2]], count, y);
 }
 
+/* The commonest cast to 64 bits has a kernel. False if it does not apply. */
+static bool truncate_block(const Job *job, const Shape *at, int64_t count, Number *result) {
+    const Node *node = job->node;
+    const Kernels *kernels = state_of(node);
+    return result && node->dtype == SNUG_S64 && node->n_in == 1 && node->expr.count == 2 &&
+           job->in->dtype == SNUG_F32 && job->in->strides[at->rank - 1] == 1 &&
+           kernels->truncate(&result->i, element_at(job->in, at), count);
+}
+
 static void fill_block(const Job *job, const Shape *at, int64_t count, Lanes *blocks) {
     const Expr *expr = &job->node->expr;
     int last = at->rank - 1;
     int64_t place = offset_at(job->out, at), step = last < 0 ? 0 : job->out->strides[last];
     Number *result = in_place(job->out, place, step);
+    if (truncate_block(job, at, count, result)) return;
     const Number *values[MOST_INSTRS] = {0};
     for (int i = 0; i < expr->count; i++) {
         const Instr *instr = &expr->instrs[i];
@@ -205,7 +203,7 @@ static const char *propose(const Problem *problem, Proposal *proposal) {
     Dtype to = node->dtype;
     if (!is_wide || (dtypes[to].bits != 64 && to != SNUG_S32 && to != SNUG_F32 && to != SNUG_BOOLEAN))
         return "is not arithmetic on 64 bits or coordinates";
-    set_offer(proposal, row_grain(node, SNUG_ALIGNMENT), cost, run, NULL);
+    set_offer(proposal, row_grain(node, SNUG_ALIGNMENT), cost, run, problem->cpu->kernels);
     proposal->offer.overwrites = UINT32_MAX;
     return NULL;
 }

@@ -33,13 +33,9 @@ static void fold_line(const Node *node, const Matrix *in, const Matrix *out, int
         kernels->rank(&(Ranking){*in, *out, r->terms, columns, r->ranks,
                                  .falls = node->prim == PRIM_REDUCE || node->along.fold == FOLD_MAX,
                                  .nan_leads = node->prim == PRIM_REDUCE});
-    else if (node->n_core > SUM_CENTRES)
-        kernels->sum_deviations(&(Deviations){*in, in[SUM_FACTORS], in[SUM_CENTRES], in[SUM_SCALES],
-                                              node->reduce.ceiling, node->reduce.squares},
-                                r->terms, columns, out->data);
     else
-        kernels->fold(ops[node->reduce.fold], in, node->n_core > SUM_FACTORS ? in + SUM_FACTORS : NULL, r->terms,
-                      columns, out->data);
+        kernels->fold(&(Reducing){ops[node->reduce.fold], r->terms, columns, out->data, *in, in[SUM_FACTORS],
+                                  in[SUM_CENTRES], in[SUM_SCALES], node->reduce.ceiling, node->reduce.squares});
 }
 
 static bool run(const Job *job) {
@@ -54,11 +50,14 @@ static bool run(const Job *job) {
                     ((job->out->strides[across] == 1 || r->ranks) && inputs_are_dense(job, r->axis));
     int64_t columns = has_line ? take_line(&rest, across, tensors, n_core + 1) : 1;
     Shape at = box_start(&rest);
+    Matrix in[SUM_SCALES + 1] = {0}, out;
     do {
-        Matrix matrices[COUNT(tensors)];
-        for (const Tensor *t = tensors; t <= tensors + n_core; t++)
-            matrices[t - tensors] = (Matrix){element_at(t, &at), t->strides[r->axis], t->strides[across], t->dtype};
-        fold_line(job->node, matrices, &matrices[n_core], columns);
+        for (int i = 0; i <= n_core; i++) {
+            const Tensor *t = &tensors[i];
+            *(i < n_core ? &in[i] : &out) =
+                (Matrix){element_at(t, &at), t->strides[r->axis], t->strides[across], t->dtype};
+        }
+        fold_line(job->node, in, &out, columns);
     } while (next_index(&rest, &at));
     run_tail(&r->epilogue, job, job->box, job->scratch);
     return true;

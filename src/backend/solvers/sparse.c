@@ -64,7 +64,7 @@ static bool run_pack(const Job *job) {
         int64_t weights = p->taps * p->depth * p->width;
         pack_panel(p, job->node->in[0], job->in, index, 1, panel);
         memset(panel + weights, 0, (p->size - weights) * sizeof *panel);
-        p->kernels->fold(OP_ADD, &(Matrix){panel, 1, .dtype = SNUG_F32}, NULL, weights, 1, &panel[p->size - 1]);
+        p->kernels->fold(&(Reducing){OP_ADD, weights, 1, &panel[p->size - 1], {panel, 1, .dtype = SNUG_F32}});
     }
     return true;
 }
@@ -72,9 +72,8 @@ static bool run_pack(const Job *job) {
 static float total_of(const Panels *p, const Gemm *gemm) {
     enum { WIDEST_VECTOR = 16 };
     float columns[SPARSE_VECTORS * WIDEST_VECTOR], total;
-    p->kernels->fold(OP_ADD, &(Matrix){(float *)gemm->b, gemm->b_step, 1, SNUG_F32}, NULL, gemm->depth, gemm->n,
-                     columns);
-    p->kernels->fold(OP_ADD, &(Matrix){columns, 1, .dtype = SNUG_F32}, NULL, gemm->n, 1, &total);
+    p->kernels->fold(&(Reducing){OP_ADD, gemm->depth, gemm->n, columns, {(float *)gemm->b, gemm->b_step, 1, SNUG_F32}});
+    p->kernels->fold(&(Reducing){OP_ADD, gemm->n, 1, &total, {columns, 1, .dtype = SNUG_F32}});
     return total;
 }
 

@@ -14,9 +14,9 @@ static bool may_mix(const Panels *p, float *weights, int64_t depth) {
     float sizes[PART_DEPTH];
     Matrix down = {weights, p->width, 1, SNUG_F32}, across = {weights, 1, p->width, SNUG_F32};
     bool alike = depth % 2 == 0;
-    p->kernels->fold(OP_ADD, &across, &across, p->width, depth, sizes);
+    p->kernels->fold(&(Reducing){OP_ADD, p->width, depth, sizes, across, across});
     for (int64_t k = 0; alike && k < depth; k += 2) alike = are_alike(sizes[k], sizes[k + 1]);
-    p->kernels->fold(OP_ADD, &down, &down, depth, p->width, sizes);
+    p->kernels->fold(&(Reducing){OP_ADD, depth, p->width, sizes, down, down});
     for (int64_t j = 0; alike && j < p->width; j++) alike = are_alike(sizes[j], sizes[j ^ p->kernels->lanes]);
     return alike;
 }

@@ -96,8 +96,7 @@ static void add_slabs(const WeightGradient *s, const Job *job) {
     Shape at = box_start(&rest);
     do {
         Matrix terms = {floats_at(&slabs, offset_at(&slabs, &at)), job->in[0].strides[0], 1, SNUG_F32};
-        s->windows.kernels->fold(OP_ADD, &terms, NULL, s->slabs, columns,
-                                 floats_at(job->out, offset_at(job->out, &at)));
+        s->windows.kernels->fold(&(Reducing){OP_ADD, s->slabs, columns, element_at(job->out, &at), terms});
     } while (next_index(&rest, &at));
 }
 
