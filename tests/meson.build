@@ -20,9 +20,9 @@ c_tests = [
 ]
 
 if get_option('fuzz')
-  executable('fuzzer', 'fuzz/fuzz.c', '../tools/args.c', '../tools/conv_benchdnn.c', '../tools/conv_graph.c',
-             '../tools/conv_log.c', '../tools/conv_miopen.c', '../tools/help.c', '../tools/pack.c',
-             '../tools/progress.c',
+  executable('fuzzer', 'fuzz/fuzz.c', '../tools/args.c', '../tools/conv_benchdnn.c', '../tools/conv_descriptor.c',
+             '../tools/conv_graph.c', '../tools/conv_log.c', '../tools/conv_miopen.c', '../tools/help.c',
+             '../tools/pack.c', '../tools/progress.c',
              dependencies: snug_internal, c_args: '-DSNUG_VERSION=""', link_args: '-fsanitize=fuzzer')
 endif
 

@@ -67,7 +67,7 @@ static int64_t place(Pool *pool, Buffer *buffers, int count, snug_planner planne
     for (int i = 0; i < count; i++)
         items[i] = (Item){{list[i]->first, list[i]->last + 1}, list[i]->size, SNUG_ALIGNMENT, list[i]->offset};
     assert_valid(items, count, bytes);
-    assert_true(bytes >= live_bound(pool, list, count));
+    assert_true(bytes >= make_packing(pool, items, count).bound);
     return bytes;
 }
 

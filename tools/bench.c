@@ -83,7 +83,7 @@ typedef struct {
 } Profile;
 
 static Profile measure_profile(const Bench *bench) {
-    const Graph *g = program_plan(bench->program)->graph;
+    const Graph *g = bench->program->plan->graph;
     StepProfile *steps = NEW(bench->pool, StepProfile, g->n_nodes);
     snug_error error;
     check(bench->pool, profile_program(bench->program, bench->inputs, bench->outputs, steps, &error), &error);

@@ -1,12 +1,11 @@
 /* snug conv: runs every solver on single convolutions. */
-#include <jansson.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "api/program.h"
 #include "backend/tuning_keys.h"
 #include "base/units.h"
-#include "conv_problem.h"
+#include "conv_report.h"
 #include "formats/ports.h"
 #include "graph/reference.h"
 #include "load.h"
@@ -24,13 +23,6 @@ typedef struct {
     void **outputs, **expected;
 } Case;
 
-typedef struct {
-    const char *solver, *declined;
-    bool chosen, wrong;
-    double seconds, error;
-    int64_t workspace, packed;
-} Result;
-
 /* ---- Running ---- */
 
 /* A large tensor repeats its start, with a period that no likely slip in an index is a multiple of. */
@@ -45,21 +37,15 @@ static void fill_random(const Port *port, char *data, unsigned short *state) {
     for (int64_t at = period; at < port->bytes; at += period) memcpy(data + at, data, min64(period, port->bytes - at));
 }
 
-static void **port_buffers(Pool *pool, const Port *ports, int count) {
-    void **buffers = NEW(pool, void *, count);
-    for (int i = 0; i < count; i++) buffers[i] = allocate_block(pool, &(snug_allocator){0}, ports[i].bytes);
-    return buffers;
-}
-
 static void prepare_data(Case *c) {
     Graph *g = c->graph;
-    void **inputs = port_buffers(c->pool, g->inputs, g->n_inputs);
+    void **inputs = zeroed_ports(c->pool, g->inputs, g->n_inputs);
     unsigned short state[3] = {1, 2, 3};
     for (int i = 0; i < g->n_inputs; i++) fill_random(&g->inputs[i], inputs[i], state);
     c->inputs = (const void **)inputs;
-    c->outputs = port_buffers(c->pool, g->outputs, g->n_outputs);
+    c->outputs = zeroed_ports(c->pool, g->outputs, g->n_outputs);
     if (choice_flag(c->args, "verify")) return;
-    c->expected = port_buffers(c->pool, g->outputs, g->n_outputs);
+    c->expected = zeroed_ports(c->pool, g->outputs, g->n_outputs);
     reference_run(g, c->inputs, c->expected);
 }
 
@@ -70,6 +56,7 @@ static double tolerance(const Case *c, Dtype dtype) {
 }
 
 static void verify(const Case *c, Result *result) {
+    result->verified = true;
     for (int i = 0; i < c->graph->n_outputs; i++) {
         const Port *port = &c->graph->outputs[i];
         Dtype dtype = port->tensor.dtype;
@@ -114,66 +101,6 @@ static void run_solver(const Case *c, Result *result) {
     for (int64_t left = integer_flag(c->args, "iter", 10, 0, INT32_MAX); left && seconds_now() < deadline; left--)
         result->seconds = fmin(result->seconds, time_run(pool, program, c->inputs, c->outputs, arena));
     pool_free(pool);
-}
-
-/* ---- Reports ---- */
-
-static double gflops(const ConvProblem *p, double seconds) {
-    double products = (double)p->batch * (double)p->in_channels * (double)p->out_channels / (double)p->groups;
-    for (int i = 0; i < p->spatial; i++)
-        products *= (double)p->taps[i].size * (double)(p->transposed ? p->in[i] : p->out[i]);
-    return 2e-9 * products / seconds;
-}
-
-static const char *layout_name(const ConvProblem *p) {
-    return p->channels_last[CONV_X] != p->channels_last[CONV_Y] ? "mixed layouts"
-           : p->channels_last[CONV_X]                           ? "channels last"
-                                                                : "channels first";
-}
-
-static void print_text(const Case *c, const Result *results, int count) {
-    const ConvProblem *p = c->problem;
-    printf("%s%s%s\n%s%s, %s, %s\n", p->name, *p->name ? " " : "", descriptor_of(c->pool, p),
-           p->transposed ? "transposed " : "", direction_names[p->direction], dtypes[p->dtype[CONV_X]].name,
-           layout_name(p));
-    printf("  %-22s %10s %9s %11s %11s %8s\n", "solver (* is chosen)", "ms", "GFLOP/s", "workspace", "weights",
-           "error");
-    for (const Result *r = results; r < results + count; r++) {
-        printf("%c %-22s ", r->chosen ? '*' : ' ', r->solver);
-        if (r->declined)
-            printf("declines: the problem %s\n", r->declined);
-        else
-            printf("%10.3f %9.1f %11s %11s %8s%s\n", r->seconds * 1e3, gflops(p, r->seconds),
-                   size_text(c->pool, r->workspace), size_text(c->pool, r->packed),
-                   c->expected ? pool_printf(c->pool, "%.1e", r->error) : "-", r->wrong ? " WRONG" : "");
-    }
-    putchar('\n');
-}
-
-static void print_json(const Case *c, const Result *results, int count) {
-    const ConvProblem *p = c->problem;
-    json_t *axes = json_array(), *rows = json_array();
-    for (int i = 0; i < p->spatial; i++)
-        json_array_append_new(axes, json_pack("{sI sI sI sI sI sI}", "in", (json_int_t)p->in[i], "out",
-                                              (json_int_t)p->out[i], "kernel", (json_int_t)p->taps[i].size, "stride",
-                                              (json_int_t)p->taps[i].stride, "dilation",
-                                              (json_int_t)p->taps[i].dilation, "pad", (json_int_t)p->taps[i].pad));
-    for (const Result *r = results; r < results + count; r++)
-        json_array_append_new(
-            rows, r->declined ? json_pack("{ss ss}", "solver", r->solver, "declined", r->declined)
-                              : json_pack("{ss sb sf sf sI sI so?}", "solver", r->solver, "chosen", r->chosen, "ms",
-                                          r->seconds * 1e3, "gflops", gflops(p, r->seconds), "workspace_bytes",
-                                          (json_int_t)r->workspace, "weight_bytes", (json_int_t)r->packed, "error",
-                                          c->expected ? json_real(r->error) : NULL));
-    json_t *line = json_pack(
-        "{so? ss ss ss ss sb sI sI sI sI so so}", "name", json_string(p->name), "descriptor", descriptor_of(c->pool, p),
-        "direction", direction_names[p->direction], "dtype", dtypes[p->dtype[CONV_X]].name, "layout", layout_name(p),
-        "transposed", p->transposed, "batch", (json_int_t)p->batch, "groups", (json_int_t)p->groups, "in_channels",
-        (json_int_t)p->in_channels, "out_channels", (json_int_t)p->out_channels, "axes", axes, "solvers", rows);
-    if (!line) fail(c->pool, SNUG_NO_MEMORY, "out of memory");
-    json_dumpf(line, stdout, JSON_REAL_PRECISION(6));
-    json_decref(line);
-    putchar('\n');
 }
 
 /* ---- The command ---- */
@@ -237,7 +164,7 @@ static int run_case(const Args *args, const ConvProblem *problem, int number, in
         wrong += r->wrong;
     }
     clear_progress();
-    (flag(args, "json") ? print_json : print_text)(&c, results, count);
+    (flag(args, "json") ? print_conv_json : print_conv_text)(pool, problem, results, count);
     fflush(stdout);
     set_place(pool, NULL);
     pool_free(pool);

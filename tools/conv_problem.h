@@ -56,5 +56,11 @@ void read_conv_log(const Args *args, const char *path, char *text, ConvProblems 
 /* The primitives of a ConvProblem's `direction`. Inputs have their axes in the order batch, space, channels. */
 Graph *conv_graph(Pool *pool, const void *problem);
 
-/* In benchdnn's syntax, without the name. */
+/* A number from 0 to LARGEST_CONV_NUMBER, which `text` is moved past. */
+int64_t read_count(Pool *pool, const char **text);
+
+/* In benchdnn's syntax. What that does not state comes from `defaults`. */
+ConvProblem read_descriptor(Pool *pool, const char *text, const ConvProblem *defaults);
+
+/* In the same syntax, without the name. */
 const char *descriptor_of(Pool *pool, const ConvProblem *problem);

@@ -46,3 +46,11 @@ void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes)
     require_memory(pool, bytes);
     return hold_block(pool, allocator->allocate || allocator->release ? allocator : &pages, bytes);
 }
+
+void **zeroed_ports(Pool *pool, const Port *ports, int count) {
+    void **buffers = NEW(pool, void *, count);
+    for (int i = 0; i < count; i++)
+        if ((buffers[i] = allocate_block(pool, &(snug_allocator){0}, ports[i].bytes)))
+            memset(buffers[i], 0, ports[i].bytes);
+    return buffers;
+}

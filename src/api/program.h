@@ -22,8 +22,6 @@ struct snug_program {
     GpuProgram *on_gpu;
 };
 
-static inline const Plan *program_plan(const snug_program *program) { return program->plan; }
-
 /* Turns the failure of a public call into one of the pool. */
 static inline void check(Pool *pool, snug_status status, const snug_error *error) {
     if (status) fail(pool, status, "%s", error->message);
@@ -59,6 +57,9 @@ void require_memory(Pool *pool, int64_t bytes);
 
 /* Memory from the program's allocator, until `pool` is freed. NULL for 0 bytes. */
 void *allocate_block(Pool *pool, const snug_allocator *allocator, int64_t bytes);
+
+/* A block of zeros for each port. */
+void **zeroed_ports(Pool *pool, const Port *ports, int count);
 
 /* Refuses a run in which a buffer that is written overlaps another. It needs room, which is NULL for a few ports. */
 const Extents *room_for_extents(Pool *pool, const Graph *g);

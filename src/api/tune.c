@@ -57,14 +57,6 @@ static bool mark_taken(const Tuning *t, const Graph *g, Candidate candidate) {
     return any;
 }
 
-static void **zeroed_ports(Pool *pool, const Port *ports, int count) {
-    void **buffers = NEW(pool, void *, count);
-    for (int i = 0; i < count; i++)
-        if ((buffers[i] = allocate_block(pool, &(snug_allocator){0}, ports[i].bytes)))
-            memset(buffers[i], 0, ports[i].bytes);
-    return buffers;
-}
-
 static void time_steps(Pool *pool, const Tuning *t, snug_program *program) {
     enum { FEWEST_RUNS = 3, MOST_RUNS = 200 };
     const Graph *g = program->plan->graph;

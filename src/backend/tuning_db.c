@@ -38,15 +38,11 @@ static void read_entries(Pool *pool, void *object) {
     json_object_update(db->entries, json_object_get(read_document(pool, db->path), "problems"));
 }
 
-static void close_descriptor(void *descriptor) { close(*(int *)descriptor); }
-
 /* Until the pool is freed. */
 static void take_lock(Pool *pool, const char *path) {
-    int *lock = NEW(pool, int, 1);
-    *lock = open(pool_printf(pool, "%s.lock", path), O_RDWR | O_CREAT | O_CLOEXEC, DEFFILEMODE);
-    if (*lock < 0) fail(pool, SNUG_IO, "it cannot be locked: %s", strerror(errno));
-    pool_defer(pool, close_descriptor, lock);
-    for (double deadline = seconds_now() + LOCK_SECONDS; flock(*lock, LOCK_EX | LOCK_NB);) {
+    int lock = open_in_pool(pool, pool_printf(pool, "%s.lock", path), O_RDWR | O_CREAT);
+    if (lock < 0) fail(pool, SNUG_IO, "it cannot be locked: %s", strerror(errno));
+    for (double deadline = seconds_now() + LOCK_SECONDS; flock(lock, LOCK_EX | LOCK_NB);) {
         if (errno != EWOULDBLOCK) fail(pool, SNUG_IO, "it cannot be locked: %s", strerror(errno));
         if (seconds_now() > deadline) fail(pool, SNUG_IO, "it stayed locked for %d seconds", LOCK_SECONDS);
         usleep(LOCK_POLL_MICROSECONDS);

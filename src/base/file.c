@@ -18,6 +18,15 @@ static _Noreturn void fail_on_file(Pool *pool, const char *action, const char *p
     fail(pool, cause == ENOMEM ? SNUG_NO_MEMORY : SNUG_IO, "%s: cannot %s: %s", path, action, strerror(cause));
 }
 
+static void close_descriptor(void *descriptor) { close(*(int *)descriptor); }
+
+int open_in_pool(Pool *pool, const char *path, int flags) {
+    int *descriptor = NEW(pool, int, 1);
+    *descriptor = open(path, flags | O_CLOEXEC, DEFFILEMODE);
+    if (*descriptor >= 0) pool_defer(pool, close_descriptor, descriptor);
+    return *descriptor;
+}
+
 typedef struct {
     MappedFile file;
     int source, copy; /* descriptors, or -1 */

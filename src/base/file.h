@@ -10,6 +10,9 @@ typedef struct {
     size_t size;
 } MappedFile;
 
+/* As open(), until the pool is freed. */
+int open_in_pool(Pool *pool, const char *path, int flags);
+
 /* Maps a file for reading until the pool is freed. A pipe is read to its end. */
 MappedFile map_file(Pool *pool, const char *path);
 

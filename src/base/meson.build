@@ -6,5 +6,6 @@ sources += files(
   'held.c',
   'pool.c',
   'shape.c',
+  'text.c',
   'units.c',
 )

@@ -13,16 +13,6 @@ typedef struct {
     json_int_t *ids;     /* by tensor */
 } Writer;
 
-static void append(Pool *pool, json_t *list, json_t *item) {
-    if (json_array_append_new(list, item)) fail(pool, SNUG_NO_MEMORY, "out of memory");
-}
-
-static json_t *integer_list(Pool *pool, const int64_t *numbers, int64_t count) {
-    json_t *list = own_json(pool, json_array());
-    for (int64_t i = 0; i < count; i++) append(pool, list, json_integer(numbers[i]));
-    return list;
-}
-
 /* ---- Ids ---- */
 
 /* -1 unless the text is just how a number that jansson can hold is written. */
@@ -55,8 +45,8 @@ static json_t *tensor_json(const Writer *w, const ModelTensor *mention) {
         t.strided = true;
     }
     return json_pack("{sI ss sO sO ss ss}", "id", w->ids[mention->index], "dtype", dtypes[t.dtype].name, "shape",
-                     integer_list(w->pool, t.rank < 0 ? unknown : t.shape, t.rank < 0 ? 1 : t.rank), "stride",
-                     integer_list(w->pool, t.strided ? t.strides : unknown, t.strided ? t.rank : 1), "layout_type",
+                     json_integers(w->pool, t.rank < 0 ? unknown : t.shape, t.rank < 0 ? 1 : t.rank), "stride",
+                     json_integers(w->pool, t.strided ? t.strides : unknown, t.strided ? t.rank : 1), "layout_type",
                      t.strided ? "strided" : "any", "property_type",
                      t.constant || mention->data ? "constant" : "undef");
 }
@@ -66,7 +56,7 @@ static json_t *operands_json(const Writer *w, ModelTensor *const *operands, int 
     while (count && !operands[count - 1]) count--;
     for (int i = 0; i < count; i++) {
         if (!operands[i]) fail(w->pool, SNUG_UNSUPPORTED, "a JSON graph can leave out only an op's last operands");
-        append(w->pool, list, tensor_json(w, operands[i]));
+        append_json(w->pool, list, tensor_json(w, operands[i]));
     }
     return list;
 }
@@ -81,8 +71,8 @@ static json_t *attr_json(Pool *pool, const AttrSpec *spec, const snug_attr *attr
         return json_pack("{ss ss}", "type", "string", "value", as_utf8(pool, attr->string));
     bool of_ints = attr->type == SNUG_ATTR_INTS,
          is_list = spec ? spec->kind == INTS || spec->kind == FLOATS : attr->count != 1;
-    json_t *list = integer_list(pool, attr->ints, of_ints ? (int64_t)attr->count : 0);
-    for (size_t i = 0; !of_ints && i < attr->count; i++) append(pool, list, float_json(attr->floats[i]));
+    json_t *list = json_integers(pool, attr->ints, of_ints ? (int64_t)attr->count : 0);
+    for (size_t i = 0; !of_ints && i < attr->count; i++) append_json(pool, list, float_json(attr->floats[i]));
     const char *type =
         spec && spec->kind == FLAG ? "bool" : pool_printf(pool, "%s%s", of_ints ? "s64" : "f32", is_list ? "[]" : "");
     return json_pack("{ss sO}", "type", type, "value", is_list ? list : json_array_get(list, 0));
@@ -112,22 +102,22 @@ static json_t *ops_json(const Writer *w) {
     EACH_OP (op, w->model) keeps_ids &= as_number(w->pool, op->id) >= 0;
     json_t *ops = own_json(w->pool, json_array());
     EACH_OP (op, w->model)
-        append(w->pool, ops, op_json(w, op, keeps_ids ? as_number(w->pool, op->id) : op - w->model->ops));
+        append_json(w->pool, ops, op_json(w, op, keeps_ids ? as_number(w->pool, op->id) : op - w->model->ops));
     return ops;
 }
 
 void write_json_graph(Pool *pool, const Model *model, const Value *values, const char *path) {
     Writer w = {pool, model, values, NEW(pool, json_int_t, model->n_tensors)};
     number_tensors(&w);
-    json_t *inputs = own_json(pool, json_array()), *outputs = own_json(pool, json_array()), *ops = ops_json(&w);
+    json_t *inputs = new_list(pool), *outputs = new_list(pool), *ops = ops_json(&w);
     set_place(pool, NULL);
     const ModelOp **writers = find_writers(pool, model);
     const bool *is_read = find_read_tensors(pool, model);
     for (int i = 0; i < model->n_tensors; i++)
-        if (is_read[i] && !writers[i]) append(pool, inputs, json_integer(w.ids[i]));
+        if (is_read[i] && !writers[i]) append_json(pool, inputs, json_integer(w.ids[i]));
     int n_outputs;
     ModelTensor **listed = model_outputs(pool, model, &n_outputs);
-    for (int i = 0; i < n_outputs; i++) append(pool, outputs, json_integer(w.ids[listed[i]->index]));
+    for (int i = 0; i < n_outputs; i++) append_json(pool, outputs, json_integer(w.ids[listed[i]->index]));
 
     json_t *root = own_json(pool, json_pack("{ss ss ss ss sO sO sO}", "version", "3.13.0", "engine_kind", "cpu",
                                             "fpmath_mode", "strict", "fpmath_mode_apply_to_int", "false", "input_ports",

@@ -72,21 +72,17 @@ static bool belongs_to_model(Pool *pool, const char *model_path, const char *rea
     return !strcmp(store, directory_of(pool, real_path)) && !strcmp(basename(store), "blobs");
 }
 
-static void close_descriptor(void *descriptor) { close(*(int *)descriptor); }
-
 /* The checks are made on the open descriptor, so a link that changes meanwhile cannot get past them. */
 static MappedFile map_external(Pool *parent, Model *model, const char *location) {
     Pool *pool = pool_child(parent);
     if (!model->path || *location == '/' || strstr(pool_printf(pool, "/%s/", location), "/../"))
         fail(pool, SNUG_INVALID, "external data '%s' lies outside the model's directory", location);
     const char *path = pool_printf(pool, "%s/%s", directory_of(pool, model->path), location);
-    int *descriptor = NEW(pool, int, 1);
-    *descriptor = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-    if (*descriptor < 0) fail(pool, SNUG_IO, "cannot open external data %s: %s", path, strerror(errno));
-    pool_defer(pool, close_descriptor, descriptor);
-    const char *opened = pool_printf(pool, "/proc/self/fd/%d", *descriptor);
+    int descriptor = open_in_pool(pool, path, O_RDONLY | O_NONBLOCK);
+    if (descriptor < 0) fail(pool, SNUG_IO, "cannot open external data %s: %s", path, strerror(errno));
+    const char *opened = pool_printf(pool, "/proc/self/fd/%d", descriptor);
     struct stat info;
-    if (fstat(*descriptor, &info) || !S_ISREG(info.st_mode))
+    if (fstat(descriptor, &info) || !S_ISREG(info.st_mode))
         fail(pool, SNUG_INVALID, "external data '%s' is not a regular file", location);
     if (!belongs_to_model(pool, model->path, resolved(pool, opened)))
         fail(pool, SNUG_INVALID, "external data '%s' is a link to outside the model's directory", location);

@@ -7,19 +7,6 @@ enum { SCHEMA_VERSION = 1, DIGITS = 6 };
 
 typedef json_int_t Int;
 
-/* Jansson passes a NULL up through json_pack, but not through a list. */
-static void append(Pool *pool, json_t *list, json_t *item) {
-    if (json_array_append_new(list, item)) fail(pool, SNUG_NO_MEMORY, "out of memory");
-}
-
-static json_t *new_list(Pool *pool) { return own_json(pool, json_array()); }
-
-static json_t *shape_json(Pool *pool, const Shape *shape) {
-    json_t *list = new_list(pool);
-    for (int axis = 0; axis < shape->rank; axis++) append(pool, list, json_integer(shape->dim[axis]));
-    return list;
-}
-
 static json_t *measured_ms(const double *seconds) { return seconds ? json_real(*seconds * 1e3) : NULL; }
 
 static json_t *buffer_id(const Survey *s, const Fill *fill, int operand) {
@@ -31,12 +18,12 @@ static json_t *step_json(Pool *pool, const Report *report, const Survey *s, cons
     const Node *node = step->node;
     json_t *fused = new_list(pool), *inputs = new_list(pool);
     for (int i = 0; i < node->expr.count; i++)
-        if (operation_name(node, i)) append(pool, fused, json_string(operation_name(node, i)));
+        if (operation_name(node, i)) append_json(pool, fused, json_string(operation_name(node, i)));
     for (int i = 0; i < node->n_in; i++)
-        append(pool, inputs, buffer_id(s, volume(&node->in[i]->shape) ? step->first : NULL, i));
+        append_json(pool, inputs, buffer_id(s, volume(&node->in[i]->shape) ? step->first : NULL, i));
     const char *name = node_label(pool, node), *ops = node_ops(pool, node), *detail = primitive_text(pool, node);
     const char *in_place = step->overwrites ? node_label(pool, step->overwrites) : NULL;
-    const json_t *shape = shape_json(pool, &node->shape);
+    const json_t *shape = json_integers(pool, node->shape.dim, node->shape.rank);
     return json_pack("{ss ss ss ss ss sO ss sO si sb si sO so ss? sI sf so*}", "name", name, "ops", ops, "primitive",
                      prim_name(node->prim), "detail", detail, "solver", node->offer->name, "fused", fused, "type",
                      dtypes[node->dtype].name, "shape", shape, "stage", step->stage, "chained", step->chained, "fills",
@@ -49,9 +36,9 @@ static json_t *buffer_json(Pool *pool, const Survey *s, int id) {
     const BufferFacts *facts = &s->buffers[id];
     const Buffer *buffer = facts->buffer;
     const Node *holds = buffer->holds;
-    const json_t *shape = holds ? shape_json(pool, &holds->shape) : NULL;
+    const json_t *shape = holds ? json_integers(pool, holds->shape.dim, holds->shape.rank) : NULL;
     json_t *writers = new_list(pool);
-    for (int i = 0; i < facts->n_writers; i++) append(pool, writers, json_integer(facts->writers[i]));
+    for (int i = 0; i < facts->n_writers; i++) append_json(pool, writers, json_integer(facts->writers[i]));
     bool is_port = buffer->class == BUFFER_INPUT || buffer->class == BUFFER_OUTPUT;
     return json_pack("{si ss ss ss ss ss? sO? sI sI si si sO}", "id", id, "name", facts->name, "ops", facts->ops,
                      "class", class_name(buffer->class), "kind", kind_name(facts), "type",
@@ -63,9 +50,9 @@ static json_t *buffer_json(Pool *pool, const Survey *s, int id) {
 static json_t *pairs_json(Pool *pool, const Plan *plan) {
     json_t *pairs = new_list(pool);
     for (int i = 0; i < plan->n_pairs; i++)
-        append(pool, pairs,
-               json_pack("{ss ss}", "input", as_utf8(pool, plan->graph->inputs[plan->pairs[i].input].tensor.name),
-                         "output", as_utf8(pool, plan->graph->outputs[plan->pairs[i].output].tensor.name)));
+        append_json(pool, pairs,
+                    json_pack("{ss ss}", "input", as_utf8(pool, plan->graph->inputs[plan->pairs[i].input].tensor.name),
+                              "output", as_utf8(pool, plan->graph->outputs[plan->pairs[i].output].tensor.name)));
     return pairs;
 }
 
@@ -75,18 +62,18 @@ static json_t *plan_json(Pool *pool, const Report *report) {
     json_t *stages = new_list(pool), *steps = new_list(pool), *buffers = new_list(pool), *tradeoff = new_list(pool);
     double measured = 0;
     for (int i = 0; i < plan->main.n_stages; i++)
-        append(pool, stages,
-               json_pack("{si si sI}", "first_step", s.first_step[i], "step_count", plan->main.stages[i].n_steps,
-                         "live_bytes", (Int)s.live_bytes[i]));
+        append_json(pool, stages,
+                    json_pack("{si si sI}", "first_step", s.first_step[i], "step_count", plan->main.stages[i].n_steps,
+                              "live_bytes", (Int)s.live_bytes[i]));
     for (int i = 0; i < s.n_steps; i++) {
-        append(pool, steps, step_json(pool, report, &s, &s.steps[i]));
+        append_json(pool, steps, step_json(pool, report, &s, &s.steps[i]));
         if (report->measured) measured += report->measured[s.steps[i].node->id];
     }
-    for (int i = 0; i < s.n_buffers; i++) append(pool, buffers, buffer_json(pool, &s, i));
+    for (int i = 0; i < s.n_buffers; i++) append_json(pool, buffers, buffer_json(pool, &s, i));
     for (int i = 0; i < report->n_tradeoffs; i++)
-        append(pool, tradeoff,
-               json_pack("{sI sf}", "arena_bytes", (Int)report->tradeoffs[i].arena_bytes, "estimated_ms",
-                         report->tradeoffs[i].seconds * 1e3));
+        append_json(pool, tradeoff,
+                    json_pack("{sI sf}", "arena_bytes", (Int)report->tradeoffs[i].arena_bytes, "estimated_ms",
+                              report->tradeoffs[i].seconds * 1e3));
     const json_t *pairs = pairs_json(pool, plan);
     const char *title = as_utf8(pool, report->title);
     return own_json(pool, json_pack("{si ss si sI sI sI sI sI sI sI si sf so* sO sO sO sO sO}", "version",
@@ -136,20 +123,22 @@ void dump_html(Pool *pool, FILE *out, const Report *report) {
 
 static json_t *node_json(Pool *pool, const Node *node) {
     json_t *inputs = new_list(pool);
-    for (int i = 0; i < node->n_in; i++) append(pool, inputs, json_integer(node->in[i]->id));
+    for (int i = 0; i < node->n_in; i++) append_json(pool, inputs, json_integer(node->in[i]->id));
     return json_pack("{si ss? ss ss ss ss sO ss sO sb ss?}", "id", node->id, "name",
                      node->name ? node_label(pool, node) : NULL, "ops", node_ops(pool, node), "primitive",
                      prim_name(node->prim), "detail", primitive_text(pool, node), "formula", formula_text(pool, node),
-                     "inputs", inputs, "type", dtypes[node->dtype].name, "shape", shape_json(pool, &node->shape),
-                     "constant", node->constant, "solver", node->offer ? node->offer->name : NULL);
+                     "inputs", inputs, "type", dtypes[node->dtype].name, "shape",
+                     json_integers(pool, node->shape.dim, node->shape.rank), "constant", node->constant, "solver",
+                     node->offer ? node->offer->name : NULL);
 }
 
 void dump_graph_json(Pool *pool, FILE *out, const Graph *g) {
     json_t *nodes = new_list(pool), *outputs = new_list(pool);
-    EACH_NODE (node, g) append(pool, nodes, node_json(pool, node));
+    EACH_NODE (node, g) append_json(pool, nodes, node_json(pool, node));
     for (int i = 0; i < g->n_outputs; i++)
-        append(pool, outputs,
-               json_pack("{ss si}", "name", as_utf8(pool, g->outputs[i].tensor.name), "node", g->outputs[i].value->id));
+        append_json(
+            pool, outputs,
+            json_pack("{ss si}", "name", as_utf8(pool, g->outputs[i].tensor.name), "node", g->outputs[i].value->id));
     print_json(pool, out,
                own_json(pool, json_pack("{si sO sO}", "version", SCHEMA_VERSION, "nodes", nodes, "outputs", outputs)));
 }

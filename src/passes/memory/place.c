@@ -12,13 +12,6 @@ static Item *items_of(Pool *pool, Buffer **buffers, int count) {
     return items;
 }
 
-int64_t live_bound(Pool *pool, Buffer **buffers, int count) {
-    Pool *work = pool_child(pool);
-    int64_t units = make_packing(work, items_of(work, buffers, count), count).bound;
-    pool_free(work);
-    return checked_mul(pool, units, SNUG_ALIGNMENT);
-}
-
 static int64_t place_packed(Pool *pool, Buffer **buffers, int count) {
     Item *items = items_of(pool, buffers, count);
     int64_t units = pack_items(pool, items, count, LEAST_CAPACITY, WORK_PER_SECOND / 500).height;

@@ -6,6 +6,3 @@
 /* Sets each offset to a multiple of SNUG_ALIGNMENT, so that buffers that are live together share no byte, and returns
  * the arena's size, which is such a multiple too. The result depends on nothing but the order, sizes and lifetimes. */
 int64_t place_buffers(Pool *pool, Buffer **buffers, int count, snug_planner planner);
-
-/* The most aligned bytes that are live at once: no placement needs less. */
-int64_t live_bound(Pool *pool, Buffer **buffers, int count);
