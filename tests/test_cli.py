@@ -48,7 +48,7 @@ def test_wrong_usage(snug, arguments, message):
         (["."], "Is a directory"),
         ([DEMO, "--device", "cuda"], "cannot use CUDA"),
         ([DEMO, "--input", "0=missing.npy"], "missing.npy: cannot open"),
-        ([DEMO, "--shape", "image=1x2"], "no input 'image'"),
+        ([DEMO, "--shape", "image=1x2"], "no input 'image'; the graph has '0', '1'"),
         ([DEMO, "--output-dir", DEMO / "inside"], "Not a directory"),
     ],
 )

@@ -49,10 +49,21 @@ static bool is_written(const Model *model, const ModelTensor *t) {
     return false;
 }
 
+static _Noreturn void fail_on_input(const Model *model, const char *name) {
+    enum { MOST_LISTED = 6 };
+    Pool *pool = model->pool;
+    int count;
+    ModelTensor **inputs = model_inputs(pool, model, &count);
+    const char *list = "";
+    for (int i = 0; i < min64(count, MOST_LISTED); i++)
+        list = pool_printf(pool, "%s%s'%.60s'", list, i ? ", " : "; the graph has ", inputs[i]->tensor.name);
+    fail(pool, SNUG_INVALID, "there is no input '%s'%s%s", name, list, count > MOST_LISTED ? " and more" : "");
+}
+
 void set_input_shape(Model *model, const char *name, const Shape *shape) {
     Pool *pool = model->pool;
     ModelTensor *t = find_tensor(model, name);
-    if (!t || t->data || is_written(model, t)) fail(pool, SNUG_INVALID, "there is no input '%s'", name);
+    if (!t || t->data || is_written(model, t)) fail_on_input(model, name);
     for (int axis = 0; axis < shape->rank; axis++)
         if (shape->dim[axis] < 0) fail(pool, SNUG_INVALID, "input '%s' cannot have a negative extent", name);
     if (!fits_declaration(shape, &t->tensor))
