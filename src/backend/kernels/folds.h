@@ -7,7 +7,7 @@
 enum { BLOCK_VECTORS = 256, CHAINS = 4 };
 
 /* What is folded. Those after PRODUCT are of f32 x - shift. */
-typedef enum { PLAIN, PRODUCT, SHIFTED, SQUARED, EXPONENTIATED, EXPONENTIATED_IF_NEGATIVE } Term;
+typedef enum { PLAIN, PRODUCT, SHIFTED, EXPONENTIATED, EXPONENTIATED_IF_NEGATIVE } Term;
 
 typedef struct {
     Dtype dtype;
@@ -23,7 +23,6 @@ INLINE vf32 term_at(Series s, int64_t at, int count) {
     if (s.term == PRODUCT) value *= load_typed(s.dtype, s.y, at, count);
     if (s.term >= SHIFTED) value -= s.shift;
     if (s.term != PRODUCT && s.term < EXPONENTIATED && s.y) __builtin_prefetch(element(s.dtype, s.y, at));
-    if (s.term == SQUARED) value *= value;
     if (s.term == EXPONENTIATED_IF_NEGATIVE) value = blend(value < 0, value, splat(-INFINITY));
     if (s.term >= EXPONENTIATED) value = vexp2(value * (float)M_LOG2E);
     if (s.term == EXPONENTIATED && s.y) store_some(s.y + at, count, value);

@@ -195,22 +195,51 @@ static void standardise_short_rows(const Normalising *n) {
     }
 }
 
-/* Meanwhile the results' memory and the next rows are fetched. */
-INLINE void find_moments(Dtype dtype, const Normalising *n, Group *group) {
-    double per_element = 1 / (double)n->count;
-    float *means = group->coarse;
-    for (int64_t i = 0, row = group->first; n->centres && i < group->rows; i++, row++)
-        means[i] = (float)(sum_row(dtype, PLAIN, n, row, any_row_of(&n->y, row), 0) * per_element);
-    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++) {
-        double variance =
-            sum_row(dtype, SQUARED, n, row, row_of(dtype, &n->x, row + group->rows), means[i]) * per_element;
-        /* The mean's rounding error matters only where the mean dwarfs the spread. */
-        if (means[i] * means[i] > variance) {
-            double rest = sum_row(dtype, SHIFTED, n, row, NULL, means[i]) * per_element;
-            variance = fmax(variance - rest * rest, 0);
-            group->fine[i] = (float)rest;
+typedef struct {
+    double mean, mean_square;
+} Moments;
+
+/* Of a row less `centre`. Meanwhile its result's memory and a row of the next group are fetched. */
+INLINE Moments moments_about(Dtype dtype, const Normalising *n, int64_t row, float centre) {
+    const Series s = {dtype, OP_ADD, SHIFTED, row_of(dtype, &n->x, row), row_of(dtype, &n->x, row + ROWS), centre};
+    const char *y = any_row_of(&n->y, row);
+    Moments m = {0};
+    for (int64_t at = 0; at < n->count;) {
+        const int64_t end = min64(at + BLOCK_VECTORS * LANES, n->count);
+        vf32 sums[2] = {0}, squares[2] = {0};
+        for (; at + 2 * LANES <= end; at += 2 * LANES) {
+            UNROLL for (int j = 0; j < 2; j++) {
+                vf32 d = term_at(s, at + j * LANES, LANES);
+                sums[j] += d;
+                squares[j] = multiply_add(d, d, squares[j]);
+                __builtin_prefetch(element(dtype, y, at + j * LANES));
+            }
         }
-        group->scales[i] = (float)variance + n->epsilon;
+        for (; at < end; at += LANES) {
+            vf32 d = last_term(s, at, (int)min64(end - at, LANES));
+            sums[0] += d;
+            squares[0] = multiply_add(d, d, squares[0]);
+        }
+        m.mean += fold_lanes(SNUG_F32, OP_ADD, sums[0] + sums[1])[0];
+        m.mean_square += fold_lanes(SNUG_F32, OP_ADD, squares[0] + squares[1])[0];
+    }
+    double share = 1 / (double)n->count;
+    return (Moments){n->centres ? m.mean * share : 0, m.mean_square * share};
+}
+
+/* A row's first element is mostly so near its mean that one pass about it gives the variance, to all but two bits. */
+INLINE void find_moments(Dtype dtype, const Normalising *n, Group *group) {
+    for (int64_t i = 0, row = group->first; i < group->rows; i++, row++) {
+        float centre = n->centres ? load_typed(dtype, row_of(dtype, &n->x, row), 0, 1)[0] : 0;
+        Moments m = moments_about(dtype, n, row, centre);
+        if (n->centres && (m.mean * m.mean > 0.8 * m.mean_square || isinf(m.mean_square))) {
+            centre += (float)m.mean;
+            m = moments_about(dtype, n, row, centre);
+        }
+        double variance = m.mean_square - m.mean * m.mean;
+        group->coarse[i] = centre;
+        group->fine[i] = (float)m.mean;
+        group->scales[i] = (float)(variance < 0 ? 0 : variance) + n->epsilon;
     }
     for (int i = 0; i < group->rows; i++) group->scales[i] = 1 / sqrtf(group->scales[i]);
 }
