@@ -1,8 +1,6 @@
 /* Reductions. */
 #include "backend/kernels/folds.h"
 
-typedef vf64 unaligned_vf64 __attribute__((aligned(sizeof(double)), may_alias));
-
 typedef enum { UNCENTRED, BY_ROW, BY_COLUMN } Centring;
 
 INLINE Dtype result_type(Series s) { return is_half_float(s.dtype) ? SNUG_F32 : s.dtype; }
@@ -107,10 +105,17 @@ static void fold_at_once(const Reducing *f) {
     }
 }
 
+/* The doubles move a register at a time. GCC would send a pair of them through the stack. */
 INLINE void add_to_totals(double *totals, const float *x, float *y, int count) {
-    unaligned_vf64 *sums = (unaligned_vf64 *)totals;
-    *sums += __builtin_convertvector(load_some(x, count), vf64);
-    store_some(y, count, __builtin_convertvector(*sums, vf32));
+    union {
+        vf64 all;
+        Doubles halves[2];
+    } sums = {__builtin_convertvector(load_some(x, count), vf64)};
+    UNROLL for (int i = 0; i < 2; i++) {
+        sums.halves[i] += (Doubles)load_typed(SNUG_F64, totals, i * LANES / 2, LANES / 2);
+        store_typed(SNUG_F64, totals, i * LANES / 2, LANES / 2, (vf32)sums.halves[i]);
+    }
+    store_some(y, count, __builtin_convertvector(sums.all, vf32));
 }
 
 void KERNEL(add_to_totals)(double *totals, const float *x, float *y, int64_t count) {

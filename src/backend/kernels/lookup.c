@@ -141,29 +141,38 @@ bool KERNEL(gather)(const Lookup *l) {
 
 enum { MOST_TERMS = 4 };
 
-/* Adds `terms` taps, from `first` on, to the earlier ones. A tap that is left out reads one vector of zeros. */
-INLINE void resample_rows(Lookup l, int64_t first, int terms, bool adds) {
+/* Adds `terms` taps of a row to the earlier ones. A tap that is left out reads one vector of zeros. */
+INLINE void resample_row(const Lookup *l, int64_t row, const int32_t *indices, const float *weights, int terms,
+                         bool adds, bool has_all) {
     static const float zeros[LANES];
+    float *y = (float *)list_at(l, row, 0, sizeof(float));
+    const float *x[MOST_TERMS];
+    int64_t masks[MOST_TERMS];
+    vf32 w[MOST_TERMS];
+    UNROLL for (int k = 0; k < terms; k++) {
+        int64_t index = indices[k * l->index_tap];
+        bool exists = has_all || (uint64_t)index < (uint64_t)l->extent;
+        x[k] = exists ? (const float *)table_at(l, row, 0, index, sizeof(float)) : zeros;
+        w[k] = splat(*(exists ? weights + k * l->weight_tap : zeros));
+        masks[k] = -(int64_t)exists;
+    }
+    EACH_VECTOR(at, count, l->columns, {
+        vf32 sum = adds ? load_some(y + at, count) : splat(0);
+        UNROLL for (int k = 0; k < terms; k++) sum = multiply_add(w[k], load_some(x[k] + (at & masks[k]), count), sum);
+        store_some(y + at, count, sum);
+    });
+}
+
+/* The same for all rows, and the taps from `first` on. */
+INLINE void resample_rows(Lookup l, int64_t first, int terms, bool adds) {
     const int32_t *indices = (const int32_t *)l.indices.data + first * l.index_tap;
     const float *weights = (const float *)l.weights.data + first * l.weight_tap;
     for (int64_t row = 0; row < l.rows; row++, indices += l.indices.row_stride, weights += l.weights.row_stride) {
-        float *y = (float *)list_at(&l, row, 0, sizeof(float));
-        const float *x[MOST_TERMS];
-        int64_t masks[MOST_TERMS];
-        vf32 w[MOST_TERMS];
-        UNROLL for (int k = 0; k < terms; k++) {
-            int64_t index = indices[k * l.index_tap];
-            bool exists = (uint64_t)index < (uint64_t)l.extent;
-            x[k] = exists ? (const float *)table_at(&l, row, 0, index, sizeof(float)) : zeros;
-            w[k] = splat(*(exists ? weights + k * l.weight_tap : zeros));
-            masks[k] = -(int64_t)exists;
-        }
-        EACH_VECTOR(at, count, l.columns, {
-            vf32 sum = adds ? load_some(y + at, count) : splat(0);
-            UNROLL for (int k = 0; k < terms; k++) sum =
-                multiply_add(w[k], load_some(x[k] + (at & masks[k]), count), sum);
-            store_some(y + at, count, sum);
-        });
+        bool has_all = true;
+        UNROLL for (int k = 0; k < terms; k++) has_all =
+            has_all && (uint64_t)indices[k * l.index_tap] < (uint64_t)l.extent;
+        has_all ? resample_row(&l, row, indices, weights, terms, adds, true)
+                : resample_row(&l, row, indices, weights, terms, adds, false);
     }
 }
 
