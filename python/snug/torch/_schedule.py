@@ -22,6 +22,7 @@ from ._split import Split, size_of
 Step = Callable[[Values], None]
 
 PORTIONS = 12  # of a memory limit
+WORTH_RECYCLING = 32 << 10  # bytes; smaller blocks come more quickly from the allocator
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,8 @@ class Schedule:
         segment = Segment(calls, inputs, outputs, self._frozen, options)
         for result in segment.results:
             self.strides[result.node] = result.strides
-            result.recycler = None if limit or result.node in self._for_pytorch else Recycler()
+            is_kept = not limit and result.node not in self._for_pytorch and result.size >= WORTH_RECYCLING
+            result.recycler = Recycler() if is_kept else None
         self.peak_bytes = max(self.peak_bytes, held + segment.compiled.arena_bytes)
         self.segments.append(segment)
         self.steps += [segment.bind, segment] if self._frozen else [segment]
