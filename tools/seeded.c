@@ -14,7 +14,7 @@ static void merge_role(Role *role, Role more) {
 }
 
 static bool needs_positive(Opcode op, int arg) {
-    if (op == OP_DIV || op == OP_REM) return arg == 1;
+    if (op == OP_DIV || op == OP_REM || op == OP_MOD) return arg == 1;
     return arg == 0 && (op == OP_SQRT || op == OP_LOG || op == OP_LOG1P || op == OP_POW);
 }
 

@@ -273,11 +273,11 @@ static const MapStep *order_steps(const Problem *problem, const Builder *b, int 
 }
 
 static double cycles_of(const Term *term) {
-    int action = term->step.code.action, op = action - DO_FLOATS;
+    int action = term->step.code.action, op = action - DO_FLOATS, on_integers = action - DO_INTEGERS;
     if (is_number(term)) return 0;
     if (is_port(term)) return 1.5;
     if (op == OP_POW) return 200;
-    if (op == OP_REM || action == DO_INTEGERS + OP_REM || action == DO_INTEGERS + OP_DIV) return 20;
+    if (op == OP_REM || on_integers == OP_REM || on_integers == OP_MOD || on_integers == OP_DIV) return 20;
     return op >= OP_SQRT && op <= OP_GELU ? 8 : op == OP_DIV || action == DO_QUANTISE ? 2 : 1;
 }
 

@@ -38,6 +38,7 @@ typedef enum {
     OP_AND, /* bitwise, on integers and booleans */
     OP_OR,
     OP_XOR,
+    OP_MOD,   /* integers: a remainder with the divisor's sign */
     OP_SHIFT, /* integers: left, or right by a negative count, filling with the sign */
     OP_EQUAL, /* the three comparisons give booleans */
     OP_LESS,

@@ -66,6 +66,7 @@ static uint64_t apply_to_integers(Opcode op, int64_t a, int64_t b) {
     case OP_AND: return a & b;
     case OP_OR: return a | b;
     case OP_XOR: return a ^ b;
+    case OP_MOD: return modulo64(a, b);
     case OP_SHIFT: return shift(a, b);
     default: return 0;
     }

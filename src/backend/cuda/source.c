@@ -99,6 +99,7 @@ static const char *const functions[] = {
     [OP_AND] = "both",
     [OP_OR] = "either",
     [OP_XOR] = "just_one",
+    [OP_MOD] = "modulo",
     [OP_SHIFT] = "shift",
     [OP_EQUAL] = "equal",
     [OP_LESS] = "less",

@@ -54,6 +54,15 @@ INLINE vu32 quotient(vi32 a, vi32 b) {
     return __builtin_expect(is_small, true) ? (vu32) __builtin_convertvector(rough, vi32) : any_quotient(a, b);
 }
 
+INLINE vu32 remainder_of(vi32 a, vi32 b) {
+    return (vu32)if_true((vf32)b, (vf32)((vu32)a - quotient(a, b) * (vu32)b), splat(0));
+}
+
+INLINE vu32 modulo(vi32 a, vi32 b) {
+    vu32 rest = remainder_of(a, b), correction = (vu32)(((vi32)rest ^ b) >> 31 & b);
+    return (vu32)if_true((vf32)rest, (vf32)(rest + correction), splat(0));
+}
+
 INLINE vu32 shifted(vi32 a, vi32 count) {
     vu32 left = (vu32)a << (count & 31) & (vu32)(count < 32);
     return blend_bits(count >= 0, left,
@@ -76,7 +85,8 @@ INLINE vu32 on_integers(Opcode op, vi32 a, vi32 b) {
     case OP_LESS: return (vu32)(-(a < b));
     case OP_LESS_EQUAL: return (vu32)(-(a <= b));
     case OP_DIV: return quotient(a, b);
-    case OP_REM: return ((vu32)a - quotient(a, b) * (vu32)b) & (vu32)(b != 0);
+    case OP_REM: return remainder_of(a, b);
+    case OP_MOD: return modulo(a, b);
     default: return shifted(a, b);
     }
 }

@@ -101,7 +101,7 @@ static int64_t is_equal(Number a, Number b) {
 }
 
 static bool on_integers(Opcode op, const Number *a, const Number *b, const Number *c, int64_t count, Number *y) {
-    if ((op == OP_DIV || op == OP_REM) && divide_as_floats(a, b, count)) {
+    if ((op == OP_DIV || op == OP_REM || op == OP_MOD) && divide_as_floats(a, b, count)) {
         switch (op) {
         case OP_DIV: EACH_LANE(y[j].i = (uint32_t)small_quotient(a[j], b[j]));
         default: EACH_LANE(y[j].i = (uint32_t)((int32_t)a[j].i - small_quotient(a[j], b[j]) * (int32_t)b[j].i));
@@ -116,6 +116,7 @@ static bool on_integers(Opcode op, const Number *a, const Number *b, const Numbe
     case OP_MUL: EACH_LANE(y[j].i = (int64_t)((uint64_t)a[j].i * b[j].i));
     case OP_DIV: EACH_LANE(y[j].i = !b[j].i || b[j].i == -1 ? (int64_t)((uint64_t)a[j].i * b[j].i) : a[j].i / b[j].i);
     case OP_REM: EACH_LANE(y[j].i = !b[j].i || b[j].i == -1 ? 0 : a[j].i % b[j].i);
+    case OP_MOD: EACH_LANE(y[j].i = modulo64(a[j].i, b[j].i));
     case OP_MAX: EACH_LANE(y[j].i = max64(a[j].i, b[j].i));
     case OP_MIN: EACH_LANE(y[j].i = min64(a[j].i, b[j].i));
     case OP_AND: EACH_LANE(y[j].i = a[j].i & b[j].i);

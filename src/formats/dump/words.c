@@ -80,6 +80,7 @@ const char *operation_name(const Node *node, int instr) {
         [OP_AND] = "and",
         [OP_OR] = "or",
         [OP_XOR] = "xor",
+        [OP_MOD] = "mod",
         [OP_SHIFT] = "shift",
         [OP_EQUAL] = "equal",
         [OP_LESS] = "less",

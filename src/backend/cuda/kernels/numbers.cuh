@@ -174,6 +174,11 @@ template <class T> INLINE T remainder_of(T a, T b) {
         return b == 0 || b == -1 ? 0 : a % b;
 }
 
+template <class T> INLINE T modulo(T a, T b) {
+    T rest = remainder_of(a, b);
+    return rest && (rest ^ b) < 0 ? rest + b : rest;
+}
+
 template <class T> INLINE T power(T base, T exponent) {
     if constexpr (IS_REAL<T>) return pow(base, exponent);
     T result = exponent >= 0 || base == 1 || base == -1;
