@@ -66,6 +66,7 @@ def test_integers_divide_exactly(evaluate, rng, dtype):
     operands = {"a": a.astype(dtype), "b": b.astype(dtype)}
     np.testing.assert_array_equal(evaluate("y = Div(a, b)", **operands), quotient.astype(dtype))
     np.testing.assert_array_equal(evaluate("y = Mod<fmod=1>(a, b)", **operands), rest)
+    np.testing.assert_array_equal(evaluate("y = Mod(a, b)", **operands), a % np.where(b, b, 1))
 
 
 def test_doubles_keep_their_digits(evaluate, rng):

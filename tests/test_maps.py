@@ -113,9 +113,11 @@ def test_norms_of_each_type(compute, rng, dtype, columns):
         assert relative_error(got[f"y{i}"], wanted) < max(1e-6, ml_dtypes.finfo(dtype).eps / 2), text
 
 
-def test_short_rows_far_from_zero_beside_others(compute, rng):
-    x = (rng.normal(size=(50, 28)) + rng.choice([0, 1e4], (50, 1))).astype("f4")
+@pytest.mark.parametrize("columns", [28, 300, 5000])
+def test_rows_far_from_zero_or_from_their_first_element_beside_others(compute, rng, columns):
+    x = (rng.normal(size=(50, columns)) + rng.choice([0, 1e4], (50, 1))).astype("f4")
+    x[:, 0] += rng.choice([0, 2, 30, 1e5], 50)
     x[7] = 3
     exact = x.astype("f8") - x.mean(1, "f8", keepdims=True)
-    got = compute({"y": "LayerNormalization(x, gamma)"}, {"x": x, "gamma": np.ones(28, "f4")}, "f4")["y"]
+    got = compute({"y": "LayerNormalization(x, gamma)"}, {"x": x, "gamma": np.ones(columns, "f4")}, "f4")["y"]
     np.testing.assert_allclose(got, exact / np.sqrt(exact.var(1, keepdims=True) + 1e-5), atol=1e-4)
