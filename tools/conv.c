@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "api/program.h"
+#include "backend/edge_guard.h"
 #include "backend/tuning_keys.h"
 #include "base/units.h"
 #include "conv_report.h"
@@ -109,7 +110,8 @@ static void run_solver(const Case *c, Result *result) {
 static const Node *conv_in(const Graph *g) {
     const Node *largest = NULL;
     EACH_NODE (node, g)
-        if (node->prim == PRIM_CONV && !node->constant && (!largest || volume(&node->shape) >= volume(&largest->shape)))
+        if (node->prim == PRIM_CONV && !node->constant && !is_edge_guard(node) &&
+            (!largest || volume(&node->shape) >= volume(&largest->shape)))
             largest = node;
     if (!largest) fail(g->pool, SNUG_INTERNAL, "the convolution was optimised away");
     return largest;

@@ -4,6 +4,7 @@
 
 #include "api/program.h"
 #include "backend/cpu.h"
+#include "backend/edge_guard.h"
 #include "base/units.h"
 
 static double winograd_share(const Node *step) {
@@ -17,7 +18,7 @@ static double winograd_share(const Node *step) {
 }
 
 static StepProfile profile_of(const Cpu *cpu, const Node *step, double seconds) {
-    double weights = 0, products = products_of(step), threads = cpu->machine.threads;
+    double weights = 0, products = is_edge_guard(step) ? 0 : products_of(step), threads = cpu->machine.threads;
     for (int i = 0; i < step->n_in; i++) {
         const Node *x = step->in[i]->prim == PRIM_PACK ? step->in[i]->in[0] : step->in[i];
         if (x->constant && step->prim != PRIM_GATHER) weights += (double)node_bytes(viewed(x));

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "api/program.h"
+#include "backend/edge_guard.h"
 #include "backend/tuning_keys.h"
 #include "base/guest.h"
 #include "base/units.h"
@@ -33,7 +34,7 @@ static Record *find_record(const Tuning *t, const Node *node) {
 static void list_records(Tuning *t, const Graph *g) {
     Pool *pool = t->pool;
     EACH_NODE (node, g) {
-        if (!is_tunable(node->prim, g->is_for_gpu) || !node->problem || node->constant) continue;
+        if (!is_tunable(node->prim, g->is_for_gpu) || node->constant || is_edge_guard(node)) continue;
         Record *record = find_record(t, node);
         if (!record) {
             record = NEW(pool, Record, 1);

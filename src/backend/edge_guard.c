@@ -22,6 +22,8 @@ static bool run(const Job *job) {
     return true;
 }
 
+bool is_edge_guard(const Node *step) { return step->offer && step->offer->run == run; }
+
 static bool reaches_beyond_dy(const Node *dx) {
     for (int axis = 1; axis < dx->shape.rank - 1; axis++) {
         Taps taps = dx->conv.taps[axis - 1];
@@ -34,7 +36,8 @@ static bool reaches_beyond_dy(const Node *dx) {
 
 /* NULL if it is known to be finite. A sum that only overflows costs time, and nothing else. */
 static Value doubtful_total(Graph *g, Value weights) {
-    Value source = (Value)viewed(weights), total = reduce(g, FOLD_SUM, source, (1U << source->shape.rank) - 1);
+    Value total = cast(g, (Value)viewed(weights), SNUG_F32);
+    for (int axis = 0; axis < total->shape.rank; axis++) total = reduce(g, FOLD_SUM, total, 1U << axis);
     const float *known = evaluate(g, total);
     if (known && isfinite(*known)) return NULL;
     Shape ones = weights->shape;
