@@ -121,3 +121,10 @@ def test_rows_far_from_zero_or_from_their_first_element_beside_others(compute, r
     exact = x.astype("f8") - x.mean(1, "f8", keepdims=True)
     got = compute({"y": "LayerNormalization(x, gamma)"}, {"x": x, "gamma": np.ones(columns, "f4")}, "f4")["y"]
     np.testing.assert_allclose(got, exact / np.sqrt(exact.var(1, keepdims=True) + 1e-5), atol=1e-4)
+
+
+def test_an_output_that_outgrows_the_caches(compute, rng):
+    """Every other row starts a cache line, and each has a ragged end."""
+    a, b = rng.random((2, 7200, 600), "f4")
+    c = rng.random((7200, 1), "f4")
+    assert_same(compute({"y": "Mul(sum, c)"}, {"a": a, "b": b, "c": c}, "f4", "sum = Add(a, b) ")["y"], (a + b) * c)

@@ -260,15 +260,29 @@ static void compute(Order *o, int at, bool needs_slot) {
     if (needs_slot || (term->uses > 1 && !is_number(term))) save(o, at, term->uses);
 }
 
+/* Whether a map's result would leave the caches before anything reads it, and only push its operands out. */
+static bool outgrows_caches(const Problem *problem) {
+    const Node *map = problem->node;
+    int64_t bytes = node_bytes(map);
+    for (int i = 0; i < map->n_in; i++) bytes += min64(node_bytes(map->in[i]), node_bytes(viewed(map->in[i])));
+    return map->prim == PRIM_MAP && map->is_final && has_dense_rows(map) &&
+           bytes > 4 * problem->cpu->machine.shared_cache;
+}
+
+static int store_action(const Problem *problem, bool is_ragged) {
+    const Expr *expr = &problem->node->expr;
+    int dtype = moved_as(expr->instrs[expr->count - 1].dtype);
+    if (is_ragged) return DO_STORE_RAGGED + dtype;
+    if (dtype == SNUG_F32 && outgrows_caches(problem)) return DO_STREAM;
+    return dtype == SNUG_BF16 && problem->cpu->kernels->multiplies_bf16() ? DO_STORE_BF16_NATIVELY : DO_STORE + dtype;
+}
+
 static const MapStep *order_steps(const Problem *problem, const Builder *b, int result, bool is_ragged) {
     Order o = {b, is_ragged, .accumulated = -1};
     for (int at = 0; at < b->n_terms && !is_ragged; at++)
         if (b->terms[at].step.code.action == DO_LOAD + SNUG_F32) o.slot_of[at] = b->terms[at].step.code.slot[0];
     accumulate(&o, result);
-    const Expr *expr = &b->node->expr;
-    Dtype dtype = moved_as(expr->instrs[expr->count - 1].dtype);
-    bool is_native = dtype == SNUG_BF16 && problem->cpu->kernels->multiplies_bf16();
-    emit(&o, (MapStep){{is_ragged ? DO_STORE_RAGGED + dtype : is_native ? DO_STORE_BF16_NATIVELY : DO_STORE + dtype}});
+    emit(&o, (MapStep){{store_action(problem, is_ragged)}});
     return pool_copy(problem->pool, o.steps, o.n_steps, sizeof *o.steps);
 }
 

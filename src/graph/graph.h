@@ -166,6 +166,7 @@ struct Node {
 
     bool constant;       /* the same on every run, so the constant block computes it */
     bool is_piece;       /* of a step that the planner divided */
+    bool is_final;       /* it lives in an output port, and no step reads it */
     bool is_part;        /* of a concatenation, whose strides it will get */
     const char *name;    /* of the user's tensor that it holds, or NULL */
     const char *origin;  /* the user's ops that it came from */

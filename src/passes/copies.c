@@ -50,10 +50,12 @@ static void house_output(Graph *g, Port *port, Facts *facts) {
     bool adapts = (x->prim == PRIM_MAP || x->prim == PRIM_CONV) && !shared; /* or its solver adds the copy */
     if (is_computed(x) && !x->constant && !facts[x->id].housed && (dense || adapts)) {
         facts[x->id].housed = true;
+        x->is_final = !shared;
     } else {
         g->origin = x->origin;
         x = copy(g, x);
         x->constant = false;
+        x->is_final = true;
         x->name = port->tensor.name;
     }
     if (!dense) x->strides = strides;

@@ -16,9 +16,10 @@ typedef enum {
     DO_SQUARE,
     DO_SCALE_AND_SHIFT,     /* by slots 0 and 1, rounding twice */
     DO_STORE_BF16_NATIVELY, /* where the processor multiplies those */
-    DO_TO_FLOAT,            /* from an integer */
-    DO_TO_S32,              /* truncates and saturates */
-    DO_TO_BYTE,             /* the same, at numbers 0 and 1 */
+    DO_STREAM,   /* stores 32-bit lanes past the caches, if it can. Other threads see them only after a full fence */
+    DO_TO_FLOAT, /* from an integer */
+    DO_TO_S32,   /* truncates and saturates */
+    DO_TO_BYTE,  /* the same, at numbers 0 and 1 */
     DO_TO_BOOLEAN,
     DO_QUANTISE, /* clamps to numbers 0 and 1, rounds, and adds the integer that is number 2; NaN gives 0 */
     DO_SELECT,   /* operand 0 if it is true, or else operand 1. Add 1 << i if operand i is a number */

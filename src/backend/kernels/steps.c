@@ -26,6 +26,14 @@ INLINE char *next_vector(Cursor *cursor) {
 INLINE vf32 flipped(vf32 x, vf32 bits) { return (vf32)((vi32)x ^ (vi32)bits); }
 INLINE vf32 splat_lane(LaneValue lane) { return (vf32)((vi32){0} + lane.i); }
 
+INLINE void stream_if_aligned(float *to, vf32 x) {
+#ifdef HAS_STREAMING
+    (uintptr_t) to % sizeof x ? store(to, x) : stream(to, x);
+#else
+    store(to, x);
+#endif
+}
+
 /* In one load, which the compiler would split by field. */
 INLINE MapCode code_of(const MapStep *step) {
     uint32_t word;
@@ -98,6 +106,8 @@ DEFINE(scale_and_shift, false,
         const vf32 scale = SLOT(0), shift = SLOT(1);
         WHOLE x[i] = x[i] * scale + shift;
     })
+
+DEFINE(stream_out, true, WHOLE stream_if_aligned((float *)ADDRESS, x[i]))
 
 #ifdef HAS_BF16_PRODUCTS
 DEFINE(store_bf16_natively, true,
@@ -177,6 +187,7 @@ static Handler *const handlers[ACTION_COUNT] = {
 #ifdef HAS_BF16_PRODUCTS
     [DO_STORE_BF16_NATIVELY] = store_bf16_natively,
 #endif
+    [DO_STREAM] = stream_out,
     [DO_TO_FLOAT] = cast_to_float,
     [DO_TO_S32] = cast_to_s32,
     [DO_TO_BYTE] = cast_to_byte,

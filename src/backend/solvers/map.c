@@ -1,4 +1,5 @@
 /* A map is an epilogue with nothing before it. */
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "backend/elementwise.h"
@@ -22,6 +23,7 @@ static Cost cost(const Node *node, const Box *box) {
 
 static bool run(const Job *job) {
     run_tail(state_of(job->node), job, job->box, job->scratch);
+    if (job->node->is_final) atomic_thread_fence(memory_order_seq_cst); /* for any stores that went past the caches */
     return true;
 }
 

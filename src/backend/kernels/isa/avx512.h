@@ -18,6 +18,10 @@ INLINE vf32 vsqrt(vf32 x) { return _mm512_sqrt_ps(x); }
 INLINE vf32 vround(vf32 x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 INLINE bool all_finite(vf32 x) { return _mm512_cmp_ps_mask(x * 0, x * 0, _CMP_UNORD_Q) == 0; }
 
+/* A vector is a whole cache line, which can go to memory without being fetched first. */
+#define HAS_STREAMING
+INLINE void stream(float *aligned, vf32 x) { _mm512_stream_ps(aligned, x); }
+
 /* Additions do not compete with multiply-adds. */
 #define HAS_SPARE_ADDERS __builtin_cpu_is("amd")
 
