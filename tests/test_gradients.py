@@ -7,8 +7,8 @@ import pytest
 from onednn_json import graph, op, relative_error, run_graph, tensor
 from onednn_reference import rounded
 
-# Rows shorter than a vector, with each count of odd vectors, and longer than a block of a sum. 37 has no blocks of rows,
-# and 521 is a long sum down the columns.
+# Rows shorter than a vector, with each count of odd vectors, and longer than a block of a sum. 37 rows have no
+# blocks, and 521 is a long sum down the columns.
 SHAPES = [(6, 3), (2, 35, 16), (64, 24), (37, 40), (3, 5, 7, 72), (66, 120), (521, 19), (4, 9001)]
 CASES = [(shape, "f32") for shape in SHAPES] + [((3, 5, 7, 72), "bf16"), ((66, 120), "f16")]
 WAYS = [("--threads", 1), ("--threads", 3), ("--isa", "baseline"), ("--solver", "reference")]

@@ -5,16 +5,17 @@
 #include "passes/match.h"
 #include "passes/passes.h"
 
-/* Takes the second operand off x, if that is an `op` which has no other readers than the given number. */
-static Value peel_own(Value *x, Opcode op, int readers) { return (*x)->uses == readers ? peel(x, op) : NULL; }
+/* The same as peel(), unless x is a part of `whole` that is stored anyway, for other readers. */
+static Value peel_own(Value *x, const Node *whole, Opcode op) {
+    return *x == whole || (*x)->uses == 1 ? peel(x, op) : NULL;
+}
 
 /* The sum of d * factors, if d is min(x - centres, ceiling) * row_scales, with the first two not both missing. */
 static Value as_deviations(Graph *g, Node sum, Value d, Value factors) {
     Value x = d;
     sum.reduce.squares = d == factors;
     if (d->uses != 1 + sum.reduce.squares || !same_extents(d, factors)) return KEEP;
-    Value row_scales = peel(&x, OP_MUL), cap = peel_own(&x, OP_MIN, x == d ? d->uses : 1);
-    Value centres = peel_own(&x, OP_SUB, x == d ? d->uses : 1);
+    Value row_scales = peel(&x, OP_MUL), cap = peel_own(&x, d, OP_MIN), centres = peel_own(&x, d, OP_SUB);
     Number ceiling = {.f = INFINITY};
     if ((!cap && !centres) || (cap && !is_scalar(cap, &ceiling)) || isnan(ceiling.f) ||
         (row_scales && last_extent(row_scales) > 1) || !has_dense_rows(x) || !has_dense_rows(factors))

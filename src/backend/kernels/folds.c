@@ -147,7 +147,7 @@ static void sum_down_in_blocks(const Reducing *f) {
     }
 }
 
-void KERNEL(fold)(const Reducing *f) {
-    bool is_long_sum = sums_floats(f->x.dtype, f->op) && f->rows > BLOCK_VECTORS;
-    is_long_sum && !lies_along(f) ? sum_down_in_blocks(f) : fold_at_once(f);
+void KERNEL(fold)(const Reducing *reducing) {
+    bool is_long_sum = sums_floats(reducing->x.dtype, reducing->op) && reducing->rows > BLOCK_VECTORS;
+    is_long_sum && !lies_along(reducing) ? sum_down_in_blocks(reducing) : fold_at_once(reducing);
 }

@@ -74,4 +74,6 @@ INLINE void fill_typed(Dtype dtype, const NormGradient *n) {
         n->gamma.data ? fill_rows((Form){dtype, .has_gamma = true}, *n) : fill_rows((Form){dtype}, *n);
 }
 
-void KERNEL(norm_gradient)(const NormGradient *n) { BY_TYPE(dtype, n->x.dtype, fill_typed(dtype, n)); }
+void KERNEL(norm_gradient)(const NormGradient *gradient) {
+    BY_TYPE(dtype, gradient->x.dtype, fill_typed(dtype, gradient));
+}

@@ -27,8 +27,8 @@ INLINE vf32 load(const float *p) { return *(const unaligned_vf32 *)p; }
 INLINE void store(float *p, vf32 x) { *(unaligned_vf32 *)p = x; }
 
 /* These touch only `count` lanes, from 1 to LANES. The others load as 0. */
-INLINE vf32 load_some(const float *p, int count) { return count == LANES ? load(p) : load_first(p, count); }
-INLINE void store_some(float *p, int count, vf32 x) { count == LANES ? store(p, x) : store_first(p, count, x); }
+INLINE vf32 load_some(const float *p, int count) { return count >= LANES ? load(p) : load_first(p, count); }
+INLINE void store_some(float *p, int count, vf32 x) { count >= LANES ? store(p, x) : store_first(p, count, x); }
 
 /* Steps a pointer where the compiler cannot see it. It would otherwise work out each of a tile's dozens of addresses
  * ahead of the loop and keep them all on the stack. */
