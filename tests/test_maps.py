@@ -120,7 +120,8 @@ def test_rows_far_from_zero_or_from_their_first_element_beside_others(compute, r
     x[7] = 3
     exact = x.astype("f8") - x.mean(1, "f8", keepdims=True)
     got = compute({"y": "LayerNormalization(x, gamma)"}, {"x": x, "gamma": np.ones(columns, "f4")}, "f4")["y"]
-    np.testing.assert_allclose(got, exact / np.sqrt(exact.var(1, keepdims=True) + 1e-5), atol=1e-4)
+    for row, wanted in zip(got, exact / np.sqrt(exact.var(1, keepdims=True) + 1e-5), strict=True):
+        assert relative_error(row, wanted) < 1e-5
 
 
 def test_an_output_that_outgrows_the_caches(compute, rng):
