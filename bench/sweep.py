@@ -97,7 +97,7 @@ def report(rows: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--snug", default="build/tools/snug", help="the executable")
+    parser.add_argument("--snug", type=os.path.abspath, default="build/tools/snug", help="the executable")
     parser.add_argument("--only", default="", help="a regular expression for the rows' names")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     parser.add_argument("--peer-times", type=Path, help="a file that keeps the peers' times from one call to the next")
