@@ -138,7 +138,7 @@ static Plan *search(Pool *pool, const Planner *p, const Chains *all, Pool *scrat
 
 /* Waking threads takes longer than a tiny graph does. */
 static bool is_tiny(const Planner *p) {
-    double seconds = 0, enough = 4 * p->options.machine.fork_seconds;
+    double seconds = 0, enough = 3 * p->options.machine.fork_seconds;
     for (int at = 0; at < p->main.count && seconds < enough; at++) {
         const Node *step = p->main.steps[at];
         Box all = whole_box(&step->shape);
