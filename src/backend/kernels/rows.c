@@ -199,9 +199,9 @@ typedef struct {
     double mean, mean_square;
 } Moments;
 
-/* Of a row less `centre`. Meanwhile its result's memory and a row of the next group are fetched. */
-INLINE Moments moments_about(Dtype dtype, const Normalising *n, int64_t row, float centre) {
-    const Series s = {dtype, OP_ADD, SHIFTED, row_of(dtype, &n->x, row), row_of(dtype, &n->x, row + ROWS), centre};
+/* Of a row less `centre`. Meanwhile its result's memory and row `next` are fetched. */
+INLINE Moments moments_about(Dtype dtype, const Normalising *n, int64_t row, int64_t next, float centre) {
+    const Series s = {dtype, OP_ADD, SHIFTED, row_of(dtype, &n->x, row), row_of(dtype, &n->x, next), centre};
     const char *y = any_row_of(&n->y, row);
     Moments m = {0};
     for (int64_t at = 0; at < n->count;) {
@@ -231,10 +231,10 @@ INLINE Moments moments_about(Dtype dtype, const Normalising *n, int64_t row, flo
 INLINE void find_moments(Dtype dtype, const Normalising *n, Group *group) {
     for (int64_t i = 0, row = group->first; i < group->rows; i++, row++) {
         float centre = n->centres ? load_typed(dtype, row_of(dtype, &n->x, row), 0, 1)[0] : 0;
-        Moments m = moments_about(dtype, n, row, centre);
+        Moments m = moments_about(dtype, n, row, row + group->rows, centre);
         if (n->centres && (m.mean * m.mean > 0.8 * m.mean_square || isinf(m.mean_square))) {
             centre += (float)m.mean;
-            m = moments_about(dtype, n, row, centre);
+            m = moments_about(dtype, n, row, row + group->rows, centre);
         }
         double variance = m.mean_square - m.mean * m.mean;
         group->coarse[i] = centre;

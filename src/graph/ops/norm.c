@@ -215,8 +215,9 @@ static Value group_norm(Graph *g, const Call *call) {
         call->out[2] = drop_axes(g, m.variance, 1U << 2);
     }
     Value y = norm(g, NORM_LAYER, rows, epsilon_of(call));
-    /* Opset 18 has a gamma and a beta per group, which opset 21 corrected. */
-    if (is_onnx(call) && call->op->opset < 21 && volume(&call->in[1]->shape) != extent_of(x, 1))
+    /* Opset 18 has a gamma and a beta per group, which opset 21 corrected. So has an instance norm. */
+    if (is_onnx(call) &&
+        (volume(&call->in[1]->shape) == extent_of(x, 1) ? groups == extent_of(x, 1) : call->op->opset < 21))
         return reshape(g, add(g, mul(g, y, along(g, call->in[1], y, 1)), along(g, call->in[2], y, 1)), x->shape);
     y = mul_optional(g, move_axis(g, reshape(g, y, x->shape), 1, channels), channel_affine(g, call, 1));
     return add_optional(g, y, channel_affine(g, call, 2));
