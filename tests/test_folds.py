@@ -129,3 +129,9 @@ def test_short_softmax(check, rng, length):
     centred = x.astype("f8") - x.max(1, keepdims=True)
     logarithms = centred - np.log(np.exp(centred).sum(1, keepdims=True))
     check({"Softmax(x)": np.exp(logarithms), "LogSoftmax(x)": logarithms}, {"x": x}, tolerance=1e-6)
+
+
+def test_a_pool_of_a_map_whose_channels_lie_apart(check, rng):
+    x = rng.normal(size=(2, 19, 9, 11)).astype("f4")
+    squares = sliding_window_view(x.astype("f8") ** 2, (3, 2), (2, 3))
+    check({"LpPool<kernel_shape=[3, 2]>(x)": np.sqrt(squares.sum((4, 5)))}, {"x": x}, tolerance=1e-6)

@@ -67,6 +67,18 @@ static Value as_narrow_pool(Graph *g, const Node *narrowing) {
     return halves && halves->dtype == pool.dtype ? with_core(g, pool, &halves, 1) : KEEP;
 }
 
+/* A pool would copy an input whose channels lie apart. A map before it can write them together in the first place. */
+static Value as_pool_of_dense_rows(Graph *g, const Node *pool) {
+    const Node *view = pool->in[0];
+    if (g->is_for_gpu || view->prim != PRIM_TRANSPOSE || view->uses > 1 || has_dense_rows(view)) return KEEP;
+    Node map = *view->in[0];
+    if (map.prim != PRIM_MAP || map.uses > 1 || !map.n_in) return KEEP;
+    map.shape = view->shape;
+    map.in = pool_copy(g->pool, map.in, map.n_in, sizeof(Value));
+    for (int i = 0; i < map.n_in; i++) map.in[i] = transpose(g, map.in[i], *view->order);
+    return with_core(g, *pool, (Value[]){add_node(g, map)}, 1);
+}
+
 /* Short rows have a kernel of their own, for f32. */
 static Value as_narrow_norm(Graph *g, const Node *norm) {
     enum { SHORT = 64 };
@@ -78,6 +90,7 @@ static Value absorb(Graph *g, Value node, void *context) {
     (void)context;
     switch (node->prim) {
     case PRIM_REDUCE: return absorb_into_reduction(g, node);
+    case PRIM_WINDOW: return as_pool_of_dense_rows(g, node);
     case PRIM_NORM: return as_narrow_norm(g, node);
     case PRIM_MATMUL: return as_dot_products(g, node);
     case PRIM_MAP: return as_narrow_pool(g, node);
