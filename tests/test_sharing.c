@@ -2,6 +2,7 @@
 #include "testing.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "backend/choose.h"
 
@@ -115,6 +116,37 @@ static void new_values_at_an_old_address_count(void **state) {
     snug_graph_free(graph);
 }
 
+/* Of a file with new weights, which lie at the same place in each. */
+static snug_graph *load_new_weights(void) {
+    char path[] = "/tmp/snug-weights-XXXXXX";
+    close(mkstemp(path));
+    fill(weights, FILTER);
+    snug_graph *made = make_graph("Convolution", true), *loaded;
+    assert_ok(snug_graph_set_shape(made, "x", 4, (int64_t[]){1, 8, 8, CHANNELS}, &pool_error));
+    assert_ok(snug_save(made, NULL, path, &pool_error));
+    assert_ok(snug_graph_load(path, &loaded, &pool_error));
+    unlink(path);
+    snug_graph_free(made);
+    return loaded;
+}
+
+static void partitions_of_different_files_keep_their_own_weights(void **state) {
+    (void)state;
+    snug_program *wholes[2], *parts[2];
+    for (int i = 0; i < COUNT(parts); i++) {
+        snug_graph *graph = load_new_weights();
+        const snug_partition *partitions;
+        size_t count;
+        assert_ok(snug_graph_partition(graph, &partitions, &count, &pool_error));
+        parts[i] = compile_for(partitions->graph, 1, 8, NULL);
+        wholes[i] = compile_for(graph, 1, 8, NULL);
+        snug_graph_free(graph);
+        assert_true(agree(parts[i], wholes[i]));
+    }
+    assert_false(agree(parts[0], parts[1]));
+    for (int i = 0; i < COUNT(parts); i++) snug_program_free(parts[i]), snug_program_free(wholes[i]);
+}
+
 static void binding_one_program_leaves_the_others(void **state) {
     (void)state;
     snug_graph *graph = make_graph("Convolution", false);
@@ -137,6 +169,7 @@ int main(void) {
         cmocka_unit_test(weights_are_packed_once_and_outlive_their_maker),
         cmocka_unit_test(every_solver_finds_its_own_layout),
         cmocka_unit_test(new_values_at_an_old_address_count),
+        cmocka_unit_test(partitions_of_different_files_keep_their_own_weights),
         cmocka_unit_test(binding_one_program_leaves_the_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

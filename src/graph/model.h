@@ -46,7 +46,7 @@ typedef struct {
 struct snug_graph {
     Pool *pool;
     const char *path; /* of its file, or NULL */
-    uint64_t serial;  /* tells it from the process's other graphs; 0 in a partition, which has no files */
+    uint64_t serial;  /* tells it from the process's other graphs; a partition has its graph's, as it has its files */
     ModelTensor *by_name;
     ModelTensor **tensors; /* in order of first mention, which is the order of the input ports */
     ModelTensor **outputs;

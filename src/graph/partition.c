@@ -160,7 +160,7 @@ static ModelTensor **adopt_tensors(const Split *s, Model *part, ModelTensor *con
 static Model *model_of(const Split *s, const snug_partition *part) {
     Pool *pool = pool_child(s->pool);
     Model *model = NEW(pool, Model, 1);
-    *model = (Model){pool, s->model->path, .files = s->model->files, .n_files = s->model->n_files};
+    *model = (Model){pool, s->model->path, s->model->serial, .files = s->model->files, .n_files = s->model->n_files};
     for (size_t at = 0; at < part->n_ops; at++) {
         ModelOp op = s->model->ops[part->op_indices[at]];
         op.inputs = adopt_tensors(s, model, op.inputs, op.n_inputs);
