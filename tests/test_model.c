@@ -1,6 +1,7 @@
 /* Building graphs through the API: their checks, their shapes, their partitions and their JSON. */
 #include "testing.h"
 
+#include <fcntl.h>
 #include <locale.h>
 #include <math.h>
 #include <stdlib.h>
@@ -186,6 +187,28 @@ static void weights_are_prepared_where_they_are_read(void **state) {
     assert_string_equal(output_shape(pool, parts[1].graph), "7x2");
 }
 
+static void a_saved_program_with_damaged_weights_has_no_partitions(void **state) {
+    enum { LENGTH = 1 << 13 };
+    USE_POOL;
+    snug_graph *graph = new_graph(pool), *loaded;
+    declare(graph, "x", SNUG_F32, SHAPE(LENGTH));
+    assert_ok(snug_graph_add_tensor(graph, &(snug_tensor){"w", SNUG_F32, 1, {LENGTH}}, NEW(pool, float, LENGTH),
+                                    &pool_error));
+    OP("Multiply", "xw", "y");
+    char path[] = "/tmp/snug-saved-XXXXXX";
+    close(mkstemp(path));
+    assert_ok(snug_save(graph, NULL, path, &pool_error));
+    int file = open(path, O_WRONLY | O_CLOEXEC);
+    assert_int_equal(pwrite(file, "!", 1, LENGTH), 1);
+    close(file);
+    assert_ok(snug_graph_load(path, &loaded, &pool_error));
+    unlink(path);
+    pool_defer(pool, free_graph, loaded);
+    const snug_partition *parts;
+    size_t count;
+    assert_refused(snug_graph_partition(loaded, &parts, &count, &pool_error), "altered");
+}
+
 /* ---- JSON ---- */
 
 static snug_graph *through_json(Pool *pool, const snug_graph *graph) {
@@ -240,6 +263,7 @@ int main(void) {
         POOL_TEST(shapes_can_be_set_again_and_symbols_follow),
         POOL_TEST(a_path_through_the_host_splits_a_partition),
         POOL_TEST(weights_are_prepared_where_they_are_read),
+        POOL_TEST(a_saved_program_with_damaged_weights_has_no_partitions),
         POOL_TEST(json_keeps_a_graph_and_adds_what_is_inferred),
         POOL_TEST(json_keeps_what_cannot_be_inferred),
     };

@@ -229,6 +229,7 @@ snug_status snug_graph_partition(snug_graph *graph, const snug_partition **parti
     require(graph->pool, partitions, "the place for the partitions");
     require(graph->pool, count, "the place for their count");
     set_place(graph->pool, graph->path);
+    if (graph->saved) check_weights(graph->pool, graph); /* a partition does not know that it was saved */
     *partitions = partition_model(graph->pool, graph, count);
     return SNUG_OK;
 }
