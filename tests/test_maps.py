@@ -124,6 +124,16 @@ def test_rows_far_from_zero_or_from_their_first_element_beside_others(compute, r
         assert relative_error(row, wanted) < 1e-5
 
 
+def test_rows_of_two_levels(compute, rng):
+    """Equal terms all round one way, and the first element is almost too far from the mean for one pass."""
+    first, rest = rng.normal(size=(2, 50, 1))
+    first[0], rest[0] = -0.00878036, 2.0772562
+    x = np.where(np.arange(8192) < 1680, first, rest).astype("f4")
+    exact = x.astype("f8") - x.mean(1, "f8", keepdims=True)
+    got = compute({"y": "LayerNormalization(x, gamma)"}, {"x": x, "gamma": np.ones(8192, "f4")}, "f4")["y"]
+    assert max(map(relative_error, got, exact / np.sqrt(exact.var(1, keepdims=True) + 1e-5))) < 1e-5
+
+
 def test_an_output_that_outgrows_the_caches(compute, rng):
     """Every other row starts a cache line, and each has a ragged end."""
     a, b = rng.random((2, 7200, 600), "f4")

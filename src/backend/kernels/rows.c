@@ -50,8 +50,9 @@ INLINE void finish_from(Dtype from, const Normalising *n, const Matrix *source, 
     BY_TYPE(to, n->y.dtype, finish_as(to, from, n, source, group))
 }
 
-static void finish(const Normalising *n, const Matrix *source,
-                   const Group *group){BY_TYPE(from, source->dtype, finish_from(from, n, source, group))}
+static void finish(const Normalising *n, const Matrix *source, const Group *group) {
+    BY_TYPE(from, source->dtype, finish_from(from, n, source, group));
+}
 
 /* ---- Softmax ---- */
 
@@ -201,11 +202,12 @@ typedef struct {
 
 /* Of a row less `centre`. Meanwhile its result's memory and row `next` are fetched. */
 INLINE Moments moments_about(Dtype dtype, const Normalising *n, int64_t row, int64_t next, float centre) {
+    enum { BLOCK = BLOCK_VECTORS / CHAINS * 2 * LANES }; /* two chains, no longer than those of any other sum */
     const Series s = {dtype, OP_ADD, SHIFTED, row_of(dtype, &n->x, row), row_of(dtype, &n->x, next), centre};
     const char *y = any_row_of(&n->y, row);
     Moments m = {0};
     for (int64_t at = 0; at < n->count;) {
-        const int64_t end = min64(at + BLOCK_VECTORS * LANES, n->count);
+        const int64_t end = min64(at + BLOCK, n->count);
         vf32 sums[2] = {0}, squares[2] = {0};
         for (; at + 2 * LANES <= end; at += 2 * LANES) {
             UNROLL for (int j = 0; j < 2; j++) {
