@@ -55,6 +55,14 @@ def test_a_graph_is_tuned_and_then_compiled_by_the_timings(snug, database, onnx_
         assert "im2col" not in snug("dump", graph, *other_key).stdout
 
 
+def test_a_saved_program_is_tuned_for_its_own_options(snug, database, onnx_file):
+    graph = onnx_file("g (float[1,4,6] x) => (y) { y = Conv(x, w) }", w=np.ones((4, 4, 2), np.float32))
+    snug("compile", graph, "--threads", 3, "--isa", "baseline", "-o", "saved.snug")
+    snug("tune", "saved.snug")
+    (problem,) = json.loads(database.read_text())["problems"]
+    assert "baseline, 3 threads" in problem
+
+
 def test_entries_are_checked_when_read(snug, database):
     untuned = chosen(snug)
     tune(snug)

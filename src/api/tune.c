@@ -68,8 +68,7 @@ static void time_steps(Pool *pool, const Tuning *t, snug_program *program) {
     for (int run = 0; run < MOST_RUNS && (run < FEWEST_RUNS || seconds_now() < deadline); run++) {
         snug_error error;
         memset(seconds, 0, g->n_nodes * sizeof *seconds);
-        snug_status status = execute_timed(program, inputs, outputs, NULL, seconds, &error);
-        if (status) fail(pool, status, "%s", error.message);
+        check(pool, execute_timed(program, inputs, outputs, NULL, seconds, &error), &error);
         for (Record *r = t->records; r; r = r->hh.next) r->sum = 0;
         EACH_NODE (node, g)
             if (find_record(t, node)) find_record(t, node)->sum += seconds[node->id];
@@ -128,7 +127,7 @@ snug_status snug_tune(const snug_graph *graph, const snug_options *options, cons
     Pool *pool = pool_create(error);
     if (!pool) return SNUG_NO_MEMORY;
     if (setjmp(*on_failure(pool, error))) return pool_abandon(pool);
-    tune_source(pool, model_source(graph), options ? *options : (snug_options){0}, inputs,
+    tune_source(pool, model_source(graph), options_for(graph, options), inputs,
                 observer ? observer : &(snug_tuning_observer){0});
     pool_free(pool);
     return SNUG_OK;
