@@ -47,17 +47,6 @@ static int emit_node(Fusion *f, const Node *node) {
     return moved[node->expr.count - 1];
 }
 
-/* Long lists keep their ends, so that naming a chain of any length takes linear time. */
-const char *joined_origins(Pool *pool, const char *first, const char *then) {
-    enum { LONG = 200 };
-    if (!first || !then) return first ? first : then;
-    size_t a = strlen(first), b = strlen(then);
-    if (a >= b && !strcmp(first + a - b, then)) return first;
-    const char *cut = a > LONG ? strstr(first, " + ") : NULL;
-    return cut ? pool_printf(pool, "%.*s + ... + %s", (int)(cut - first), first, then)
-               : pool_printf(pool, "%s + %s", first, then);
-}
-
 static void take_in(Pool *pool, Fusion *f, int operand) {
     const Fusion before = *f;
     const Node *source = before.operands[operand];

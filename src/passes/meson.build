@@ -1,5 +1,4 @@
 sources += files(
-  'recompute.c',
   'absorb.c',
   'attention.c',
   'convolutions.c',
@@ -10,8 +9,10 @@ sources += files(
   'fuse.c',
   'integers.c',
   'layout.c',
+  'match.c',
   'narrow.c',
   'norms.c',
+  'recompute.c',
   'requantize.c',
   'scales.c',
   'simplify.c',

@@ -6,15 +6,6 @@
 #include "passes/match.h"
 #include "passes/passes.h"
 
-Value beside(const Node *node, Opcode op, double wanted) {
-    for (int i = op == OP_DIV; i < 2 && is_op(node, op); i++) {
-        Number value;
-        if (is_scalar(node->in[i], &value) && fabs(as_double(node->dtype, value) / wanted - 1) < 1e-6)
-            return same_extents(node, node->in[1 - i]) ? node->in[1 - i] : NULL;
-    }
-    return NULL;
-}
-
 /* The x of 1 + erf(x / sqrt 2). */
 static Value under_erf(const Node *node) {
     Value erf = beside(node, OP_ADD, 1);
