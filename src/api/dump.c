@@ -35,8 +35,7 @@ static Tradeoff plan_within(Pool *parent, const Model *model, snug_options optio
     options.arena_limit = limit;
     options.memory_limit = 0;
     const Plan *plan = make_plan(pool, model_source(model), &options, NULL);
-    Tradeoff point = {plan->main.arena_bytes};
-    for (int i = 0; i < plan->main.n_stages; i++) point.seconds += plan->main.stages[i].seconds;
+    Tradeoff point = {plan->main.arena_bytes, block_seconds(&plan->main)};
     pool_free(pool);
     return point;
 }
@@ -62,8 +61,7 @@ static const double *measure(Pool *pool, const snug_program *program, const snug
     int count = program->plan->graph->n_nodes;
     StepProfile *profiles = NEW(pool, StepProfile, count);
     snug_error error;
-    snug_status status = profile_program(program, options->inputs, options->outputs, profiles, &error);
-    if (status) fail(pool, status, "%s", error.message);
+    check(pool, profile_program(program, options->inputs, options->outputs, profiles, &error), &error);
     double *seconds = NEW(pool, double, count);
     for (int id = 0; id < count; id++) seconds[id] = profiles[id].seconds;
     return seconds;

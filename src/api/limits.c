@@ -12,12 +12,14 @@ typedef struct {
     double seconds;
 } Attempt;
 
+static int64_t excess_of(const Plan *plan, const PlanOptions *limits) {
+    return max64(plan->main.arena_bytes - arena_allowance(limits, plan), 0);
+}
+
 static Attempt make_attempt(Pool *parent, Source source, const Preferences *preferences, const PlanOptions *options) {
-    Attempt c = {pool_child(parent)};
-    c.plan = plan_memory(lower(c.pool, source, preferences, NULL), options);
-    c.excess = max64(c.plan->main.arena_bytes - arena_allowance(options, c.plan), 0);
-    for (int i = 0; i < c.plan->main.n_stages; i++) c.seconds += c.plan->main.stages[i].seconds;
-    return c;
+    Pool *pool = pool_child(parent);
+    Plan *plan = plan_memory(lower(pool, source, preferences, NULL), options);
+    return (Attempt){pool, plan, excess_of(plan, options), block_seconds(&plan->main)};
 }
 
 static _Noreturn void fail_over_limit(Pool *pool, const snug_options *options, const Plan *least) {
@@ -96,7 +98,7 @@ static Attempt find_plan(Pool *pool, Source source, const Preferences *preferenc
     pool_free(best.pool);
     best = limits.memory_limit ? make_smallest(pool, source, *preferences, limits)
                                : find_smallest(pool, source, preferences, (Choices){0}, limits);
-    best.excess = max64(best.plan->main.arena_bytes - arena_allowance(&limits, best.plan), 0);
+    best.excess = excess_of(best.plan, &limits);
     return best;
 }
 

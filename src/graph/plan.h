@@ -78,6 +78,12 @@ typedef struct {
     int threads; /* the most lanes in any phase */
 } Block;
 
+static inline double block_seconds(const Block *block) {
+    double seconds = 0;
+    for (int i = 0; i < block->n_stages; i++) seconds += block->stages[i].seconds;
+    return seconds;
+}
+
 typedef struct {
     const Graph *graph;
     Buffer *buffers;

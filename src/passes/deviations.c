@@ -20,10 +20,8 @@ static Value as_deviations(Graph *g, Node sum, Value d, Value factors) {
     if ((!cap && !centres) || (cap && !is_scalar(cap, &ceiling)) || isnan(ceiling.f) ||
         (row_scales && last_extent(row_scales) > 1) || !has_dense_rows(x) || !has_dense_rows(factors))
         return KEEP;
-    Shape ones = sum.shape;
-    for (int axis = 0; axis < ones.rank; axis++) ones.dim[axis] = 1;
-    sum.in = (Value[]){x, sum.reduce.squares ? x : factors, centres ? centres : reshape(g, scalar_like(g, x, 0), ones),
-                       row_scales ? row_scales : reshape(g, scalar_like(g, x, 1), ones)};
+    sum.in = (Value[]){x, sum.reduce.squares ? x : factors, centres ? centres : scalar_beside(g, x, 0),
+                       row_scales ? row_scales : scalar_beside(g, x, 1)};
     narrow_both(g, sum.in);
     sum.n_in = sum.n_core = SUM_SCALES + 1;
     sum.reduce.ceiling = (float)ceiling.f;

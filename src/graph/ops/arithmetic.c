@@ -138,9 +138,10 @@ static Value power(Graph *g, const Call *call) {
 }
 
 static Value modulo(Graph *g, const Call *call) {
-    Value divisor = call->in[1], rest = binary(g, OP_REM, call->in[0], divisor);
-    if (attr_int(call, "fmod")) return rest;
-    if (!is_float(rest->dtype)) return binary(g, OP_MOD, call->in[0], divisor);
+    Value x = call->in[0], divisor = call->in[1];
+    if (attr_int(call, "fmod")) return binary(g, OP_REM, x, divisor);
+    if (!is_float(x->dtype)) return binary(g, OP_MOD, x, divisor);
+    Value rest = binary(g, OP_REM, x, divisor);
     Value opposed = binary(g, OP_XOR, below(g, rest, 0), below(g, divisor, 0));
     return where(g, equals(g, rest, 0), times(g, sign(g, divisor), 0), where(g, opposed, add(g, rest, divisor), rest));
 }
