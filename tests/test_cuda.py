@@ -129,10 +129,11 @@ def test_matmuls_with_epilogues(run, snug, onnx_file, rng, solver, t, dtype, tol
 
 @pytest.mark.parametrize("solver", ["cuda_conv", "tensor_conv", pytest.param("cudnn", marks=needs_gpu)])
 @pytest.mark.parametrize(("t", "dtype"), [("float", np.float32), ("float16", np.float16)])
-def test_infinity_and_nan_land_where_they_belong(run, onnx_file, rng, solver, t, dtype):
+def test_infinity_and_nan_land_where_they_belong(run, snug, onnx_file, rng, solver, t, dtype):
     x, w = rng.integers(-3, 4, (1, 64, 6, 8)).astype(dtype), rng.integers(-2, 3, (64, 64, 1, 1)).astype(dtype)
     x[0, 3, 1, 1], x[0, 5, 2, 2], bias = np.inf, np.nan, np.arange(64, dtype=dtype)
     model = onnx_file(f"g ({t}[1,64,6,8] x) => ({t}[1,64,6,8] y) {{ p = Conv(x, w, b) y = Relu(p) }}", w=w, b=bias)
+    assert solver in snug("dump", model, "--device", "cuda", "--solver", solver).stdout
     with np.errstate(invalid="ignore"):
         want = np.maximum((x[:, None].astype(float) * w).sum(2) + bias[:, None, None], 0)
     np.testing.assert_allclose(run(model, {"x": x}, "--device", "cuda", "--solver", solver)["y"], want, atol=1e-6)

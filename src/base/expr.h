@@ -63,3 +63,13 @@ typedef struct {
     int count;
     const Instr *instrs;
 } Expr;
+
+/* The only instruction that reads another, and only once; or NULL. */
+static inline const Instr *sole_reader(const Expr *expr, int at) {
+    const Instr *reader = NULL;
+    int reads = 0;
+    for (const Instr *instr = expr->instrs + at + 1; instr < expr->instrs + expr->count; instr++)
+        for (int i = 0; i < arity(instr->op); i++)
+            if (instr->arg[i] == at) reader = instr, reads++;
+    return reads == 1 ? reader : NULL;
+}

@@ -53,5 +53,6 @@ INLINE unsigned __shfl_xor_sync(unsigned, unsigned x, int distance) {
 INLINE float widen_f16(unsigned short bits) { return decode_f16(bits); }
 INLINE unsigned short round_to_f16(float x) { return encode_f16(x); }
 INLINE unsigned short round_to_bf16(float x) { return encode_bf16(x); }
+INLINE unsigned pair_of_bf16(float low, float high) { return encode_bf16(low) | unsigned(encode_bf16(high)) << 16; }
 INLINE unsigned round_to_tf32(float x) { return x == x ? (__float_as_uint(x) + 0x1000) & 0xffffe000 : 0x7fffe000; }
 INLINE void await_previous_kernel() {}

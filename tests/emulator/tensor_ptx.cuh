@@ -23,14 +23,14 @@ template <bool TRANSPOSES> INLINE void load_matrices(uint32 (&to)[4], const char
     }
 }
 
-template <class Sum> INLINE void warp_multiply(Sum *sums, const uint32 (&a)[4], const uint32 *b) {
-    emulate_mma(MMA_TYPES, sums, exchange({{a[0], a[1], a[2], a[3], b[0], b[1]}}));
+template <bool IN_BF16, class Sum> INLINE void warp_multiply(Sum *sums, const uint32 (&a)[4], const uint32 *b) {
+    emulate_mma(IN_BF16 ? "bf16" : MMA_TYPES, sums, exchange({{a[0], a[1], a[2], a[3], b[0], b[1]}}));
 }
 
 #else
 
-template <class Sum> INLINE void start_product(Sum (&sums)[COLUMNS / 2], uint64 a, uint64 b, int adds) {
-    begin_wgmma(WGMMA_TYPES, WGMMA_FLAGS, COLUMNS, sums, a, b, adds);
+template <bool IN_BF16, class Sum> INLINE void start_product(Sum (&sums)[COLUMNS / 2], uint64 a, uint64 b, int adds) {
+    begin_wgmma(IN_BF16 ? "bf16" : WGMMA_TYPES, WGMMA_FLAGS, COLUMNS, sums, a, b, adds);
 }
 
 INLINE void publish_stores() {}

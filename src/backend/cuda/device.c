@@ -123,7 +123,7 @@ const Gpu *detect_gpu(Pool *pool, const snug_options *options) {
     *device = (Device){{NULL, load_program, run_program, device_memory, copy_memory},
                        pool,
                        *options,
-                       .handles = NEW(pool, struct Handles, 1)};
+                       .handles = NEW(pool, void *, HANDLES)};
     device->options.tf32 &= !options->exact;
     const char *failure = load_library(&driver_library);
     if (failure) fail(pool, SNUG_UNSUPPORTED, "cannot use CUDA, since there is no NVIDIA driver: %s", failure);

@@ -37,12 +37,10 @@ typedef struct {
     int processors;
     int shared_bytes;        /* of each processor */
     double hertz, bandwidth; /* the second in bytes per second */
-    struct Handles *handles; /* of the libraries, once a solver has wanted them */
+    void **handles;          /* by Handle, once a solver has wanted one */
 } Device;
 
-struct Handles {
-    void *cudnn, *cublaslt;
-};
+typedef enum { OF_CUDNN, OF_CUBLASLT, HANDLES } Handle;
 
 static inline const Device *device_of(const Gpu *gpu) { return (const Device *)gpu; }
 

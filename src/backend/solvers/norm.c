@@ -88,16 +88,6 @@ static bool run(const Job *job) {
     return true;
 }
 
-/* The only instruction that reads another, and only once; or NULL. */
-static const Instr *sole_reader(const Expr *expr, int at) {
-    const Instr *reader = NULL;
-    int reads = 0;
-    for (const Instr *instr = expr->instrs + at + 1; instr < expr->instrs + expr->count; instr++)
-        for (int i = 0; i < arity(instr->op); i++)
-            if (instr->arg[i] == at) reader = instr, reads++;
-    return reads == 1 ? reader : NULL;
-}
-
 /* If the next thing to be done is an `op` with a value for each column, goes past it and returns that input. */
 static int take_parameter(const Node *node, Opcode op, int *done) {
     const Instr *instr = sole_reader(&node->expr, *done);

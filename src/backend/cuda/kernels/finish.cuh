@@ -4,16 +4,21 @@
 
 using Result = Core::Value;
 
+using Finished = Run<Out::Type, WIDTH>;
+
+INLINE Finished evaluate_run(const Point &point, const Operands &operands, const Result (&results)[WIDTH]) {
+    Finished run = {};
+    UNROLL for (int i = 0; i < WIDTH; i++)
+        run.put(i, Out::Type::encode(evaluate(operands, i, moved(point, AXIS, i), results[i])));
+    return run;
+}
+
 /* `operands` are fetched apart, since a load cannot pass an earlier store that may be to the same place. */
 INLINE void finish(const Arguments &arguments, const Point &point, const Operands &operands,
                    const Result (&results)[WIDTH]) {
-    Run<Out::Type, WIDTH> run = {};
-    UNROLL for (int i = 0; i < WIDTH; i++) {
-        Point own = moved(point, AXIS, i);
-        if (ADDS_ATOMICALLY) atomicAdd((float *)Out::address(arguments, Out::offset(own)), float(results[i]));
-        run.put(i, Out::Type::encode(evaluate(operands, i, own, results[i])));
-    }
-    if (!ADDS_ATOMICALLY) Out::store(arguments, point, run);
+    UNROLL for (int i = 0; i < WIDTH && ADDS_ATOMICALLY; i++)
+        atomicAdd((float *)Out::address(arguments, Out::offset(moved(point, AXIS, i))), float(results[i]));
+    if (!ADDS_ATOMICALLY) Out::store(arguments, point, evaluate_run(point, operands, results));
 }
 
 INLINE void finish(const Arguments &arguments, const Point &point, const Result (&results)[WIDTH]) {

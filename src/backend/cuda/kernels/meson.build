@@ -2,7 +2,7 @@
 names = []
 texts = []
 foreach name : ['argsort', 'cumsum', 'finish', 'fold', 'gather', 'gemm', 'map', 'norm', 'numbers', 'products', 'ptx',
-                'resample', 'scatter', 'team', 'tensor', 'tensor_ptx', 'tiles']
+                'resample', 'scatter', 'team', 'tensor', 'tensor_ptx', 'tiles', 'transpose']
   names += '"@0@.cuh"'.format(name)
   texts += '"' + fs.read(name + '.cuh').replace('\\', '\\\\').replace('"', '\\"').replace('\n', '\\n') + '"'
 endforeach

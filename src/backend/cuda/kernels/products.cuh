@@ -18,9 +18,9 @@ template <class Side> INLINE uint64 descriptor(const char *tile, int slice) {
     return uint64(REST) << 32 | (shared_address(tile) / 16 + LEADING + slice * SLICE);
 }
 
-INLINE void multiply_slice(Sums &sums, const char *a, const char *b, int slice, bool adds) {
+template <bool IN_BF16> INLINE void multiply_slice(Sums &sums, const char *a, const char *b, int slice, bool adds) {
     a += ROWS > 64 ? threadIdx.x / 128 * 64 * ROW_BYTES : 0;
-    start_product(sums, descriptor<Left>(a, slice), descriptor<Right>(b, slice), adds);
+    start_product<IN_BF16>(sums, descriptor<Left>(a, slice), descriptor<Right>(b, slice), adds);
 }
 
 #else
@@ -40,20 +40,20 @@ template <class Side> INLINE void load_fragments(uint32 (&to)[4], const char *ti
         to, tile + (T::IS_TRANSPOSED ? T::place(line, depth + row) : T::place(line + row, depth)));
 }
 
-INLINE void multiply_slice(Sums &sums, const char *a, const char *b, int slice, bool adds) {
+template <bool IN_BF16> INLINE void multiply_slice(Sums &sums, const char *a, const char *b, int slice, bool adds) {
     uint32 left[4], right[4];
     UNROLL for (Result &sum : sums) sum = adds ? sum : 0;
     load_fragments<Left>(left, a, threadIdx.x / 32 * 16, slice);
     UNROLL for (int column = 0; column < COLUMNS; column += 16) {
         load_fragments<Right>(right, b, column, slice);
-        warp_multiply(sums + column / 2, left, right);
-        warp_multiply(sums + column / 2 + 4, left, right + 2);
+        warp_multiply<IN_BF16>(sums + column / 2, left, right);
+        warp_multiply<IN_BF16>(sums + column / 2 + 4, left, right + 2);
     }
 }
 
 #endif
 
-constexpr int STEPS = PRECISION == SPLIT ? 3 * SLICES : SLICES;
+constexpr int STEPS = PRECISION == SPLIT ? 2 * SLICES : SLICES;
 
 /* A warp stalls on a product until the tensor cores have room, and on a load until the memory pipe has: so it takes
  * turns between them. A split product starts from zero, with its small terms, since tensor cores truncate what they
@@ -61,9 +61,11 @@ constexpr int STEPS = PRECISION == SPLIT ? 3 * SLICES : SLICES;
 template <class Meanwhile> INLINE void start_stage(Sums &sums, const char *a, const char *b, Meanwhile meanwhile) {
     open_products();
     UNROLL for (int step = 0; step < STEPS; step++) {
-        int term = PRECISION == SPLIT ? step / SLICES : 2;
-        multiply_slice(sums, a + (term == 0) * Tile<Left>::PART_BYTES, b + (term == 1) * Tile<Right>::PART_BYTES,
-                       step % SLICES, PRECISION != SPLIT || step);
+        if (step < STEPS - SLICES)
+            multiply_slice<PRECISION == SPLIT>(sums, a + Tile<Left>::PART_BYTES, b + Tile<Right>::PART_BYTES, step,
+                                               step);
+        else
+            multiply_slice<false>(sums, a, b, step % SLICES, true);
         if (step == STEPS - 1) group_products();
         meanwhile(step);
     }

@@ -23,6 +23,12 @@ INLINE unsigned short round_to_bf16(float x) {
     return bits;
 }
 
+INLINE unsigned pair_of_bf16(float low, float high) {
+    unsigned bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
 INLINE unsigned round_to_tf32(float x) {
     unsigned bits;
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));

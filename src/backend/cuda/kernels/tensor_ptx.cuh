@@ -1,5 +1,6 @@
 /* The instructions of the tensor cores, and the copies that feed them. Expects the macros COLUMNS, MMA_TYPES and
- * SUM_REGISTER, and WGMMA_TYPES with WGMMA_FLAGS where the GPU has wgmma. */
+ * SUM_REGISTER, and WGMMA_TYPES with WGMMA_FLAGS where the GPU has wgmma. A product that is IN_BF16 ignores those
+ * types. */
 #pragma once
 
 INLINE char *shared_memory() {
@@ -39,10 +40,15 @@ template <bool TRANSPOSES> INLINE void load_matrices(uint32 (&to)[4], const char
 }
 
 /* A warp's 16 rows by 8 columns, over 32 bytes of depth. */
-template <class Sum> INLINE void warp_multiply(Sum *sums, const uint32 (&a)[4], const uint32 *b) {
-    asm("mma.sync.aligned.m16n8" MMA_TYPES " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : SUM_REGISTER(sums[0]), SUM_REGISTER(sums[1]), SUM_REGISTER(sums[2]), SUM_REGISTER(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+template <bool IN_BF16, class Sum> INLINE void warp_multiply(Sum *sums, const uint32 (&a)[4], const uint32 *b) {
+#define MMA(types)                                                                                        \
+    asm("mma.sync.aligned.m16n8" types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : SUM_REGISTER(sums[0]), SUM_REGISTER(sums[1]), SUM_REGISTER(sums[2]), SUM_REGISTER(sums[3])      \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (IN_BF16)
+        MMA("k16.row.col.f32.bf16.bf16.f32");
+    else
+        MMA(MMA_TYPES);
 }
 
 #else
@@ -61,15 +67,18 @@ template <class Sum> INLINE void warp_multiply(Sum *sums, const uint32 (&a)[4], 
 #define NAMES_FOR_256 \
     NAMES_TO_9 TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) TEN(12) ",%130"
 
-#define WGMMA_FOR(n)                                                                                            \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n WGMMA_TYPES \
-                 " {" NAMES_FOR_##n "}, %0, %1, adds" WGMMA_FLAGS "; }"                                         \
+#define WGMMA_FOR(n, types, flags)                                                                        \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %2, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
+                 " {" NAMES_FOR_##n "}, %0, %1, adds" flags "; }"                                         \
                  : "+l"(a), "+l"(b), "+r"(adds), SUMS_FOR_##n(0))
-#define WGMMA(columns) WGMMA_FOR(columns)
+#define WGMMA(columns, types, flags) WGMMA_FOR(columns, types, flags)
 
 /* Starts four warps' 64 rows by all columns, over 32 bytes of depth. `a` and `b` are descriptors. */
-template <class Sum> INLINE void start_product(Sum (&sums)[COLUMNS / 2], uint64 a, uint64 b, int adds) {
-    WGMMA(COLUMNS);
+template <bool IN_BF16, class Sum> INLINE void start_product(Sum (&sums)[COLUMNS / 2], uint64 a, uint64 b, int adds) {
+    if constexpr (IN_BF16)
+        WGMMA(COLUMNS, "k16.f32.bf16.bf16", ", 1, 1, 0, 0");
+    else
+        WGMMA(COLUMNS, WGMMA_TYPES, WGMMA_FLAGS);
 }
 
 /* Makes a thread's stores to shared memory visible to wgmma. */

@@ -28,11 +28,11 @@ template <class Side> struct Tile {
     }
 };
 
-/* x rounded to tf32; the rest makes a second operand. An infinity goes into that, which meets only upper parts, and no
- * rest that might be zero or of the other sign. */
+/* x rounded to a finite tf32. An infinity stays in the rest of x, which meets only upper parts, and no other rest that
+ * might be zero or of the wrong sign. */
 INLINE float upper_part(float x) {
-    uint32 half = fabsf(x) < 0x1.ffcp127f ? 0x1000 : 0;
-    return fabsf(x) < infinity() ? __uint_as_float((__float_as_uint(x) + half) & 0xffffe000) : copysignf(1, x);
+    float size = fabsf(x) < infinity() ? fminf(fabsf(x), 0x1.ffcp127f) : 1;
+    return copysignf(__uint_as_float((__float_as_uint(size) + 0x1000) & 0xffffe000), x);
 }
 
 /* One of `count` equal shares of a thread's pieces, or none if `index` is out of range. */
@@ -125,14 +125,17 @@ template <class Side> struct Loader : Tile<Side> {
             });
     }
 
+    /* A split operand has a second tile, with both parts of each element in bf16. The sides store them in opposite
+     * order, so that one product of these tiles has both small terms. */
     static INLINE void put_floats(char *to, const Piece &piece) {
-        Run<f32, UNIT> upper, lower;
+        Run<f32, UNIT> upper, pairs;
         UNROLL for (int e = 0; e < UNIT; e++) {
             upper.words[e] = PRECISION == TF32 ? round_to_tf32(piece[e]) : __float_as_uint(upper_part(piece[e]));
-            lower.words[e] = __float_as_uint(piece[e] - upper[e]);
+            float half = upper[e] / 2, rests = (piece[e] - upper[e]) * 2; /* all of upper might round to infinity */
+            pairs.words[e] = Side::IS_LEFT ? pair_of_bf16(half, rests) : pair_of_bf16(rests, half);
         }
         *(Run<f32, UNIT> *)to = upper;
-        if (PRECISION == SPLIT) *(Run<f32, UNIT> *)(to + Tile<Side>::PART_BYTES) = lower;
+        if (PRECISION == SPLIT) *(Run<f32, UNIT> *)(to + Tile<Side>::PART_BYTES) = pairs;
     }
 
     INLINE void put(char *tile, Portion portion) const {

@@ -25,6 +25,7 @@ typedef struct {
     bool has_bias, has_addend;
 } Product;
 
+static bool open_handle(void **handle) { return !lt.cublasLtCreate((cublasLtHandle_t *)handle); }
 static void close_handle(void *handle) { lt.cublasLtDestroy(handle); }
 
 static int64_t count_matrices(const Shape *x) { return volume(x) / x->dim[x->rank - 1] / x->dim[x->rank - 2]; }
@@ -82,20 +83,16 @@ static bool execute(const Launch *launch, void **operands, CUstream stream) {
                               p->choice.workspaceSize ? operands[WORKSPACE] : NULL, p->choice.workspaceSize, stream);
 }
 
-static const char *add_product(Script *script, Call *call) {
-    const Device *device = script->device;
-    cublasLtHandle_t *handle = (cublasLtHandle_t *)&device->handles->cublaslt;
-    if (!*handle) {
-        if (load_library(&library) || lt.cublasLtCreate(handle))
-            return *handle = NULL, "needs cuBLASLt, which does not load";
-        defer_on_device(device->pool, device, close_handle, *handle);
-    }
+static const char *add_product(Script *script, Call *call, void *handle) {
     Product *p = NEW(script->pool, Product, 1);
-    *p = (Product){*handle, .has_bias = call->has_bias, call->has_addend};
+    *p = (Product){handle, .has_bias = call->has_bias, call->has_addend};
     if (!describe(script, &call->work, p) || !choose_algorithm(script, p)) return "has no such algorithm in cuBLASLt";
     end_call(script, call, (int64_t)p->choice.workspaceSize, (Launch){.call = execute, .state = p});
     return NULL;
 }
+
+static const Vendor vendor = {OF_CUBLASLT, "needs cuBLASLt, which does not load", &library, open_handle, close_handle,
+                              add_product};
 
 static Operand as_matrices(Script *script, const Operand *x, bool may_transpose) {
     Shape transposed = by_columns(x->shape.rank);
@@ -104,7 +101,6 @@ static Operand as_matrices(Script *script, const Operand *x, bool may_transpose)
                : in_order(script, x, identity_order(x->shape.rank));
 }
 
-/* Its ReLU would turn NaN into 0, and its GELU is an approximation. */
 static const char *write_cublaslt(Script *script) {
     const Work *work = &script->work;
     const char *why_not = check_operands(script);
@@ -116,13 +112,9 @@ static const char *write_cublaslt(Script *script) {
     Operand first = as_matrices(script, &work->in[FIRST], left == right);
     Operand second = as_matrices(script, &work->in[SECOND], true);
     bool is_aligned = (last_extent(script->node) | last_extent(script->node->in[0])) % 8 == 0;
-    Call call = begin_call(script, &first, &second, identity_order(rank), true, false,
+    Call call = begin_call(script, &first, &second, identity_order(rank), true,
                            (is_aligned ? 0.65 : 0.1) / (1 + script->variant));
-    if (script->seconds >= script->to_beat) return "has a faster solver";
-    Pool *scope = enter_device(script->pool, script->device);
-    why_not = add_product(script, &call);
-    pool_free(scope);
-    return why_not;
+    return ask_vendor(script, &vendor, &call);
 }
 
 const Solver cublaslt_solver = CUDA_SOLVER("cublaslt", PRIM_MATMUL, LIBRARY_VARIANTS, write_cublaslt);

@@ -33,6 +33,7 @@ typedef struct {
     describe(script, CUDNN_BACKEND_##kind##_DESCRIPTOR, (const Attribute[]){__VA_ARGS__, {0}})
 
 static void destroy(void *descriptor) { cudnn.cudnnBackendDestroyDescriptor(descriptor); }
+static bool open_handle(void **handle) { return !cudnn.cudnnCreate((cudnnHandle_t *)handle); }
 static void close_handle(void *handle) { cudnn.cudnnDestroy(handle); }
 
 static bool complete(Descriptor descriptor, const Attribute *attributes) {
@@ -142,14 +143,12 @@ static Descriptor convolution(const Script *script, const Descriptor *tensors) {
     }
 }
 
-/* x + term, or without one a ReLU. */
-static Descriptor pointwise(const Script *script, Descriptor x, Descriptor term, Descriptor y) {
-    cudnnPointwiseMode_t mode = term ? CUDNN_POINTWISE_ADD : CUDNN_POINTWISE_RELU_FWD;
-    Descriptor how = DESCRIBE(script, POINTWISE, ONE(POINTWISE_MODE, POINTWISE_MODE, mode),
+static Descriptor addition(const Script *script, Descriptor x, Descriptor term, Descriptor y) {
+    Descriptor how = DESCRIBE(script, POINTWISE, ONE(POINTWISE_MODE, POINTWISE_MODE, CUDNN_POINTWISE_ADD),
                               ONE(POINTWISE_MATH_PREC, DATA_TYPE, CUDNN_DATA_FLOAT));
     return DESCRIBE(script, OPERATION_POINTWISE, PART(OPERATION_POINTWISE_PW_DESCRIPTOR, how),
                     PART(OPERATION_POINTWISE_XDESC, x), PART(OPERATION_POINTWISE_YDESC, y),
-                    MANY(OPERATION_POINTWISE_BDESC, BACKEND_DESCRIPTOR, !!term, &term));
+                    PART(OPERATION_POINTWISE_BDESC, term));
 }
 
 static Descriptor operand_tensor(const Script *script, const Call *call, int operand) {
@@ -159,12 +158,10 @@ static Descriptor operand_tensor(const Script *script, const Call *call, int ope
 }
 
 static Descriptor operation_graph(const Script *script, const Call *call, cudnnHandle_t handle) {
-    Descriptor terms[3] = {0}, results[4], operations[4];
+    Descriptor terms[2], results[3], operations[3];
     int64_t count = 1;
     if (call->has_addend) terms[count++ - 1] = operand_tensor(script, call, ADDEND);
     if (call->has_bias) terms[count++ - 1] = operand_tensor(script, call, BIAS);
-    if (count > 1 && (!terms[0] || !terms[count - 2])) return NULL;
-    count += call->clamps;
     for (int i = 0; i < count; i++)
         results[i] = i + 1 < count ? tensor(script, script->node->shape, SNUG_F32, CALL_OPERANDS + i)
                                    : operand_tensor(script, call, RESULT);
@@ -172,7 +169,7 @@ static Descriptor operation_graph(const Script *script, const Call *call, cudnnH
         convolution(script, (Descriptor[CALL_OPERANDS]){operand_tensor(script, call, FIRST),
                                                         operand_tensor(script, call, SECOND), [RESULT] = results[0]});
     for (int i = 1; i < count; i++)
-        if (!(operations[i] = pointwise(script, results[i - 1], terms[i - 1], results[i]))) return NULL;
+        if (!(operations[i] = addition(script, results[i - 1], terms[i - 1], results[i]))) return NULL;
     return DESCRIBE(script, OPERATIONGRAPH, MANY(OPERATIONGRAPH_OPS, BACKEND_DESCRIPTOR, count, operations),
                     ONE(OPERATIONGRAPH_HANDLE, HANDLE, handle));
 }
@@ -184,16 +181,16 @@ static bool keeps_numerics(const Script *script, const Call *call, Descriptor co
     cudnnBackendNumericalNote_t notes[CUDNN_NUMERICAL_NOTE_TYPE_COUNT];
     Descriptor engine = blank(script, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     if (!query(config, (Attribute)MANY(ENGINECFG_ENGINE, BACKEND_DESCRIPTOR, 1, &engine))) return false;
-    bool allowed = true, passes_nan = !call->clamps;
+    bool allowed = true;
     for (int64_t i = query(engine, (Attribute)MANY(ENGINE_NUMERICAL_NOTE, NUMERICAL_NOTE, COUNT(notes), notes)); i--;) {
         switch (notes[i]) {
         case CUDNN_NUMERICAL_NOTE_TENSOR_CORE: allowed &= call->work.in->dtype != SNUG_F32 || options->tf32; break;
         case CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC: allowed &= options->atomics; break;
-        case CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP: passes_nan = true; break;
+        case CUDNN_NUMERICAL_NOTE_STRICT_NAN_PROP: break;
         default: allowed = false;
         }
     }
-    return allowed && passes_nan;
+    return allowed;
 }
 
 typedef struct {
@@ -238,16 +235,9 @@ static bool execute(const Launch *launch, void **operands, CUstream stream) {
     return done;
 }
 
-static const char *add_engine(Script *script, Call *call) {
-    const Device *device = script->device;
-    cudnnHandle_t *handle = (cudnnHandle_t *)&device->handles->cudnn;
-    if (!*handle) {
-        if (load_library(&library) || cudnn.cudnnCreate(handle))
-            return *handle = NULL, "needs cuDNN, which does not load";
-        defer_on_device(device->pool, device, close_handle, *handle);
-    }
+static const char *add_engine(Script *script, Call *call, void *handle) {
     Engine *engine = NEW(script->pool, Engine, 1);
-    engine->handle = *handle;
+    engine->handle = handle;
     if (!find_engine(script, call, engine)) return "has no such engine in cuDNN";
     for (int i = 0; i < CALL_OPERANDS; i++)
         if (i == BIAS ? call->has_bias : i == ADDEND ? call->has_addend : i != WORKSPACE)
@@ -255,6 +245,9 @@ static const char *add_engine(Script *script, Call *call) {
     end_call(script, call, engine->workspace_bytes, (Launch){.call = execute, .state = engine});
     return NULL;
 }
+
+static const Vendor vendor = {OF_CUDNN,  "needs cuDNN, which does not load", &library, open_handle, close_handle,
+                              add_engine};
 
 /* Untuned, only the first engine is trusted, and only with channels that fill its tiles. */
 static double share_of_peak(const Script *script) {
@@ -275,13 +268,9 @@ static const char *write_cudnn(Script *script) {
     order_weights(script, layout_of(conv, SECOND));
     Operand first = in_order(script, &script->work.in[FIRST], layout_of(conv, FIRST));
     Operand second = in_order(script, &script->work.in[SECOND], layout_of(conv, SECOND));
-    Call call = begin_call(script, &first, &second, layout_of(conv, RESULT), conv->conv.direction == CONV_FORWARD, true,
+    Call call = begin_call(script, &first, &second, layout_of(conv, RESULT), conv->conv.direction == CONV_FORWARD,
                            share_of_peak(script));
-    if (script->seconds >= script->to_beat) return "has a faster solver";
-    Pool *scope = enter_device(script->pool, script->device);
-    why_not = add_engine(script, &call);
-    pool_free(scope);
-    return why_not;
+    return ask_vendor(script, &vendor, &call);
 }
 
 const Solver cudnn_solver = CUDA_SOLVER("cudnn", PRIM_CONV, LIBRARY_VARIANTS, write_cudnn);

@@ -43,7 +43,7 @@ static int run_width(const Work *work, const Contraction *c) {
 
 static Folding share_out(const Device *device, const Work *work, const Contraction *c, int64_t splits) {
     enum { FEWEST_TERMS = 4, FEWEST_TEAMS = 8 };
-    Folding f = {with_one_walk(c), work->n_core > 1};
+    Folding f = {*c, work->n_core > 1};
     int64_t depth = ceil_div(walk_count(&c->depth), splits);
     f.adjacent = depth >= WARP && spread(&c->depth, f.multiplies) < spread(&f.c.rows, f.multiplies);
     f.width = f.adjacent ? 1 : run_width(work, &f.c);
@@ -111,13 +111,21 @@ double slab_seconds(const Device *device, const Work *work, int64_t splits) {
     return slab_passes * (double)splits * (double)bytes_of(work->core, volume(&work->out.shape)) / device->bandwidth;
 }
 
+/* Near enough to the result's order that the last kernel moves whole sectors of both, but with a product's rows or its
+ * columns as neighbours, which is how it stores them. */
+static Shape slab_order(const Operand *out) {
+    Shape order = identity_order(out->shape.rank);
+    for (int place = 0; place < order.rank && out->strides.dim[order.rank - 1] > 1; place++)
+        order.dim[place] = (place + order.rank - 1) % order.rank;
+    return order;
+}
+
 Work begin_split(Script *script, const Work *work, Fold fold, int64_t splits) {
     if (splits == 1) return *work;
     Work parts = *work;
-    Shape shape = work->out.shape;
     parts.n_in = work->n_core;
     parts.expr = (Expr){0};
-    parts.out = take_scratch(script, work->core, shape, identity_order(shape.rank));
+    parts.out = take_scratch(script, work->core, work->out.shape, slab_order(&work->out));
     parts.adds_atomically = script->device->options.atomics && fold == FOLD_SUM && work->core == SNUG_F32;
     if (parts.adds_atomically) {
         add_map(script, (Work){.out = parts.out, .expr = {1, &(Instr){OP_CONSTANT, SNUG_F32}}, SNUG_F32});
@@ -142,7 +150,7 @@ void end_split(Script *script, const Work *work, const Work *parts, Fold fold, i
         if (instrs[at].op == OP_LOAD && !instrs[at].imm.i) instrs[at].op = OP_RESULT;
     last.n_core = 1;
     last.core = work->core;
-    Contraction c = {.rows = walk_over(&parts->out, &parts->out), .depth = {{{splits, {parts->slab_stride}}}, 1}};
+    Contraction c = {.rows = walk_over(&work->out, &parts->out), .depth = {{{splits, {parts->slab_stride}}}, 1}};
     add_fold(script, &last, &c, fold, 1);
 }
 
@@ -165,6 +173,7 @@ static const char *write_fold(Script *script) {
                                             : FOLD_SUM;
     if (has_weights(node)) order_weights(script, identity_order(node->shape.rank));
     Contractions all = contractions_of(script, work);
+    for (int i = 0; i < all.count; i++) all.parts[i] = with_one_walk(&all.parts[i]);
     int64_t splits = decide(script, count_splits(script->device, work, all.parts, fold));
     Work parts = begin_split(script, work, fold, splits);
     for (int i = 0; i < all.count; i++) add_fold(script, &parts, &all.parts[i], fold, splits);

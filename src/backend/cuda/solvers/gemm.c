@@ -2,12 +2,10 @@
 
 #include <stdlib.h>
 
-static bool is_half(Dtype dtype) { return dtype == SNUG_F16 || dtype == SNUG_BF16; }
-
 const char *find_precision(const Device *device, const Work *work, Precision *precision) {
     Dtype a = work->in[LEFT].dtype, b = work->in[RIGHT].dtype;
     *precision = AS_STORED;
-    if ((is_int8(a) && is_int8(b)) || (is_half(a) && a == b)) return NULL;
+    if ((is_int8(a) && is_int8(b)) || (is_half_float(a) && a == b)) return NULL;
     if (work->core != SNUG_F32) return "has a type that tensor cores do not take";
     *precision = device->options.tf32 ? TF32 : SPLIT;
     return *precision == SPLIT && device->options.exact ? "is ruled out by the exact math mode" : NULL;
@@ -24,7 +22,7 @@ static Feed plan_feed(const TiledGemm *g, const Operand *x, Side side, int lines
     int size = element_bytes(feed.item);
     for (feed.unit = WIDEST_ACCESS / size; feed.unit > 1 && feed.unit * size >= NARROWEST_COPY; feed.unit /= 2) {
         if (has_packed_runs(c, &c->depth, x, side, feed.unit)) return feed;
-        if (!is_half(feed.item) || lines < TRANSPOSED_LINES ||
+        if (!is_half_float(feed.item) || lines < TRANSPOSED_LINES ||
             !has_packed_runs(c, lines_of(c, side), x, side, feed.unit))
             continue;
         feed.path = TRANSPOSED;
@@ -103,9 +101,9 @@ static double feed_cycles(const TiledGemm *g, Side side) {
 static double stage_cycles(const Device *device, const TiledGemm *g) {
     const double per_product = 0.042, per_shared_row = 1.2;
     double rows = g->feeds[LEFT].lines, columns = g->feeds[RIGHT].lines, band = device->has_wgmma ? 64 : 16;
-    double products = g->precision == SPLIT ? 3 : 1;
-    double multiplying = per_product * products * rows * columns * (device->architecture == 90 ? 1 : 2);
-    double shared_rows = products * rows / band * (band + columns) + (rows + columns) * (g->precision == SPLIT ? 2 : 1);
+    double parts = g->precision == SPLIT ? 2 : 1;
+    double multiplying = per_product * parts * rows * columns * (device->architecture == 90 ? 1 : 2);
+    double shared_rows = parts * (rows / band * (band + columns) + rows + columns);
     return overlapped(overlapped(multiplying, per_shared_row * shared_rows),
                       feed_cycles(g, LEFT) + feed_cycles(g, RIGHT));
 }
@@ -134,7 +132,7 @@ static void write_instructions(Kernel *k, const TiledGemm *g) {
         return;
     }
     say(k, "#define WGMMA_TYPES \"k%d.%s.%s.%s\"", depth, sum, left, right);
-    if (is_half(a))
+    if (is_half_float(a))
         say(k, "#define WGMMA_FLAGS \", 1, 1, %d, %d\"", g->feeds[LEFT].path == TRANSPOSED,
             g->feeds[RIGHT].path == TRANSPOSED);
     else

@@ -51,40 +51,46 @@ static Walk in_runs(Walk walk, int axis, int width) {
     return walk;
 }
 
-/* One side of a transposition moves in runs, two of which make a sector of memory. The other side's elements go to
- * neighbouring threads. */
-static Walk transposing_walk(const Operand *out, int axis, int width, int across) {
+/* One side of a transposition moves in runs, some of which lie together. The other side's elements come next. */
+static Walk transposing_walk(const Operand *out, int axis, int width, int together, int across) {
     Walk walk = {0}, all = walk_result(out, across);
-    int64_t together = out->shape.dim[axis] / width % 2 ? 1 : 2;
     add_digit(&walk, (Digit){together, .out_axis = axis, .out_step = width});
     add_digit(&walk, (Digit){out->shape.dim[across], .out_axis = across, .out_step = 1});
-    all = in_runs(all, axis, (int)together * width);
+    all = in_runs(all, axis, together * width);
     for (int i = 0; i < all.count; i++) add_digit(&walk, all.digits[i]);
     return walk;
 }
 
-static void launch_runs(Kernel *k, const char *file, const Walk *walk) {
+static void launch_runs(Kernel *k, const char *file, Walk walk) {
     enum { CYCLES_PER_THREAD_AND_PROCESSOR = 2 };
     const Device *device = k->script->device;
-    say_walk(k, "Outputs", walk);
-    end_kernel(k, file, (Grid){ceil_div(walk_count(walk), USUAL_THREADS), 1, USUAL_THREADS}, 1);
+    say_walk(k, "Outputs", &walk);
+    end_kernel(k, file, (Grid){ceil_div(walk_count(&walk), USUAL_THREADS), 1, USUAL_THREADS}, 1);
     add_seconds(k->script, k->work,
-                (double)walk_count(walk) / CYCLES_PER_THREAD_AND_PROCESSOR / device->processors / device->hertz);
+                (double)walk_count(&walk) / CYCLES_PER_THREAD_AND_PROCESSOR / device->processors / device->hertz);
 }
 
 void add_map(Script *script, Work work) {
+    enum { RUNS_IN_A_SECTOR = 2, RUNS_IN_A_LINE = 8 };
     if (!volume(&work.out.shape)) return;
     if (!reads_coordinates(&work.expr)) merge_axes(&work);
     int axis = dense_axis(&work.out), across = axis;
     for (int i = 0; i < work.n_in && across == axis; i++)
         if (same_shape(&work.in[i].shape, &work.out.shape) && dense_axis(&work.in[i]) >= 0)
             across = dense_axis(&work.in[i]);
-    if (width_along(&work, across) > width_along(&work, axis)) SWAP(axis, across);
+    bool stores_runs = width_along(&work, axis) >= width_along(&work, across);
+    if (!stores_runs) SWAP(axis, across);
     int width = width_along(&work, axis);
-    Walk walk = width > 1 && across >= 0 && across != axis ? transposing_walk(&work.out, axis, width, across)
-                                                           : in_runs(walk_result(&work.out, -1), axis, width);
     Kernel k = begin_kernel(script, &work, (int)max64(axis, 0), width);
-    launch_runs(&k, "map.cuh", &walk);
+    if (width == 1 || across < 0 || across == axis) {
+        launch_runs(&k, "map.cuh", in_runs(walk_result(&work.out, -1), axis, width));
+        return;
+    }
+    int64_t runs = work.out.shape.dim[axis] / width;
+    int together = (int)min64(runs & -runs, stores_runs ? RUNS_IN_A_LINE : RUNS_IN_A_SECTOR);
+    say_index(&k, "TOGETHER", together);
+    launch_runs(&k, stores_runs && together > 1 ? "transpose.cuh" : "map.cuh",
+                transposing_walk(&work.out, axis, width, together, across));
 }
 
 void add_copy(Script *script, const Operand *to, const Operand *from) {
@@ -127,7 +133,7 @@ static const char *write_lookup(Script *script) {
     say_index(&k, "EXTENT", work->in[0].shape.dim[along]);
     say_index(&k, "TERMS", work->in[1].shape.dim[along]);
     say_index(&k, "COUNT", work->out.shape.dim[along]);
-    launch_runs(&k, script->node->prim == PRIM_GATHER ? "gather.cuh" : "resample.cuh", &walk);
+    launch_runs(&k, script->node->prim == PRIM_GATHER ? "gather.cuh" : "resample.cuh", walk);
     return NULL;
 }
 

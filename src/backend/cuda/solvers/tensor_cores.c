@@ -89,6 +89,13 @@ static Operand prepared(Script *script, const Operand *x, Shape order, Precision
     return copy;
 }
 
+/* A weight gradient's depth is all pixels, and dy has no padding: so with its channels first it may do as it is. */
+static bool copies_well(Script *script, const Work *work) {
+    const Contraction *c = contractions_of(script, work).parts;
+    const Operand *dy = &work->in[RIGHT];
+    return decide(script, has_packed_runs(c, &c->depth, dy, RIGHT, WIDEST_ACCESS / 2 / element_bytes(dy->dtype)));
+}
+
 /* Copies them to channels-last first. The kernel stores the result in any layout, so that needs no copy. */
 static const char *write_transposing(Script *script) {
     const Node *node = script->node;
@@ -99,7 +106,9 @@ static const char *write_transposing(Script *script) {
     Work work = script->work;
     Shape channels_last = identity_order(node->shape.rank);
     work.in[LEFT] = prepared(script, &work.in[LEFT], channels_last, precision);
-    work.in[RIGHT] = prepared(script, &work.in[RIGHT], has_weights(node) ? depth_last(node) : channels_last, precision);
+    if (has_weights(node) || precision == TF32 || !copies_well(script, &work))
+        work.in[RIGHT] =
+            prepared(script, &work.in[RIGHT], has_weights(node) ? depth_last(node) : channels_last, precision);
     return script->scratch_bytes ? multiply(script, &work) : "has nothing to transpose";
 }
 

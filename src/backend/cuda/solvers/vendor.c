@@ -2,31 +2,16 @@
 
 const char *check_operands(const Script *script) {
     const Operand *a = &script->work.in[FIRST], *b = &script->work.in[SECOND];
-    if (a->dtype != b->dtype || (a->dtype != SNUG_F32 && a->dtype != SNUG_F16 && a->dtype != SNUG_BF16))
-        return "is not in f32, f16 or bf16";
+    if (a->dtype != b->dtype || (a->dtype != SNUG_F32 && !is_half_float(a->dtype))) return "is not in f32, f16 or bf16";
     if (!volume(&a->shape) || !volume(&b->shape)) return "is empty";
     return max64(max64(volume(&a->shape), volume(&b->shape)), volume(&script->node->shape)) > INT32_MAX
                ? "has a tensor of over 2^31 elements"
                : NULL;
 }
 
-/* The one instruction that reads this one, or NULL. `other` gets its second operand, if it has one. */
-static const Instr *sole_reader(const Expr *expr, int at, const Instr **other) {
-    const Instr *reader = NULL;
-    for (int later = at + 1; later < expr->count; later++) {
-        const Instr *instr = &expr->instrs[later];
-        for (int i = 0; i < arity(instr->op); i++) {
-            if (instr->arg[i] != at) continue;
-            if (reader) return NULL;
-            reader = instr;
-            *other = arity(instr->op) == 2 ? &expr->instrs[instr->arg[1 - i]] : NULL;
-        }
-    }
-    return reader;
-}
-
-static bool take_term(Script *script, Call *call, const Instr *term, const Shape *order) {
+static bool take_term(Script *script, Call *call, const Instr *sum, const Shape *order) {
     const Work *work = &script->work;
+    const Instr *term = &work->expr.instrs[sum->arg[sum->arg[0] == call->last]];
     if (term->op == OP_CAST && term->dtype == SNUG_F32) term = &work->expr.instrs[term->arg[0]];
     if (term->op != OP_LOAD || term->dtype != work->in->dtype) return false;
     const Operand *x = &work->in[term->imm.i];
@@ -40,19 +25,15 @@ static bool take_term(Script *script, Call *call, const Instr *term, const Shape
 }
 
 /* Follows the result through the epilogue, to the last value of the operands' type that the library can compute. */
-static Call take_epilogue(Script *script, Call call, const Shape *order, bool fuses, bool may_clamp) {
+static Call take_epilogue(Script *script, Call call, const Shape *order, bool fuses) {
     const Expr *expr = &script->work.expr;
     Dtype dtype = script->work.in->dtype;
     while (call.last < expr->count && expr->instrs[call.last].op != OP_RESULT) call.last++;
     Call taken = call;
-    for (const Instr *next, *other = NULL; (next = sole_reader(expr, call.last, &other));) {
-        bool is_relu = next->op == OP_MAX && other->op == OP_CONSTANT && other->imm.f == 0;
-        if (is_relu && fuses && may_clamp)
-            call.clamps = true;
-        else if (next->op == OP_CAST
-                     ? next->dtype != dtype && next->dtype != SNUG_F32
-                     : next->op != OP_ADD || !fuses || call.clamps || !take_term(script, &call, other, order))
-            break;
+    for (const Instr *next; (next = sole_reader(expr, call.last));) {
+        bool is_taken = next->op == OP_CAST ? next->dtype == dtype || next->dtype == SNUG_F32
+                                            : next->op == OP_ADD && fuses && take_term(script, &call, next, order);
+        if (!is_taken) break;
         call.last = (int)(next - expr->instrs);
         if (next->dtype == dtype) taken = call;
     }
@@ -65,13 +46,12 @@ static double peak_flops(const Device *device, Dtype dtype) {
     return per_cycle * device->processors * device->hertz;
 }
 
-Call begin_call(Script *script, const Operand *first, const Operand *second, Shape order, bool fuses, bool may_clamp,
-                double share) {
+Call begin_call(Script *script, const Operand *first, const Operand *second, Shape order, bool fuses, double share) {
     const double calling = 2e-6; /* such a kernel does not start while the one before it ends */
     const Work *step = &script->work;
     const Operand absent = {first->address, first->dtype};
     Call call = {{{*first, *second, absent, absent, absent}, step->out, .n_in = RESULT}};
-    call = take_epilogue(script, call, &order, fuses, may_clamp);
+    call = take_epilogue(script, call, &order, fuses);
     Dtype stored = step->expr.count ? step->expr.instrs[call.last].dtype : step->core;
     call.is_last = call.last + 1 >= step->expr.count && decide(script, is_in_order(&step->out, &order));
     if (!call.is_last) {
@@ -82,6 +62,22 @@ Call begin_call(Script *script, const Operand *first, const Operand *second, Sha
     script->seconds += calling;
     add_seconds(script, &call.work, 2 * products_of(script->node) / (share * peak_flops(script->device, first->dtype)));
     return call;
+}
+
+static void *handle_of(const Device *device, const Vendor *vendor) {
+    void **handle = &device->handles[vendor->handle], *opened;
+    if (!*handle && !load_library(vendor->library) && vendor->open(&opened))
+        defer_on_device(device->pool, device, vendor->close, *handle = opened);
+    return *handle;
+}
+
+const char *ask_vendor(Script *script, const Vendor *vendor, Call *call) {
+    if (script->seconds >= script->to_beat) return "has a faster solver";
+    Pool *scope = enter_device(script->pool, script->device);
+    void *handle = handle_of(script->device, vendor);
+    const char *why_not = handle ? vendor->add_call(script, call, handle) : vendor->absence;
+    pool_free(scope);
+    return why_not;
 }
 
 void end_call(Script *script, Call *call, int64_t workspace_bytes, Launch launch) {
