@@ -172,7 +172,7 @@ typedef struct {
     snug_planner planner;
     int64_t arena_limit;      /* in bytes, or SNUG_SMALLEST */
     int64_t memory_limit;     /* on arena plus persistent bytes */
-    bool exact;               /* rules out Winograd and its kin, and allows for weights that are not finite */
+    bool exact;               /* rules out Winograd and its kin, and allows for bound scales that are not finite */
     bool no_chains;           /* runs each op over its whole tensor, for comparison */
     bool plan_only;           /* touches no weight and allocates no block: the program can be queried, but not run */
     bool caller_arena;        /* the program keeps no arena of its own: every snug_execute brings one */

@@ -102,8 +102,8 @@ def test_channels_first_is_transposed_in_bands(snug):
     assert max(s["workspace_bytes"] for r in results for s in r["solvers"]) < 16 * 500 * 500 * 4 / 5
 
 
-def test_an_exact_data_gradient_is_tuned_and_has_a_chosen_solver(snug):
-    (result,) = solve(snug, "mb2ic16oc16ih9kh3ph1", "-F", 2, "--exact", "--chosen", "-s", 1)
+def test_a_guarded_data_gradient_is_tuned_and_has_a_chosen_solver(snug):
+    (result,) = solve(snug, "mb2ic16oc16ih9kh3ph1", "-F", 2, "--chosen", "-s", 1)
     assert [solver["chosen"] for solver in result["solvers"]] == [True]
 
 

@@ -52,7 +52,7 @@ static Value guard_gradient(Graph *g, Value dx, void *context) {
     Value total = doubtful_total(g, dx->in[WEIGHTS]);
     if (!total) return KEEP;
     Value quick = add_node(g, *dx);
-    quick->is_part = false;
+    quick->is_part = quick->is_final = false;
     Node guard = *dx;
     guard.n_in += 2;
     guard.in = memcpy(NEW(g->pool, Value, guard.n_in), dx->in, dx->n_in * sizeof(Value));
@@ -61,6 +61,8 @@ static Value guard_gradient(Graph *g, Value dx, void *context) {
     const Epilogue *copying = context;
     Offer offer = {"edge_guard", .grain = row_grain(dx, copying->kernels->lanes), cost, 1U << quick_input(&guard), run,
                    copying};
+    /* A band would be copied, while the whole is made in the output. */
+    if (dx->is_final && is_dense(&dx->shape, &dx->strides)) offer.grain = dx->shape;
     guard.offer = pool_copy(g->pool, &offer, 1, sizeof offer);
     Value result = add_node(g, guard);
     result->strides = dx->strides;
@@ -69,5 +71,5 @@ static Value guard_gradient(Graph *g, Value dx, void *context) {
 
 void guard_edges(Graph *g, const Preferences *preferences) {
     Epilogue copying = {preferences->cpu->kernels, .bias = -1, .addend = -1};
-    if (g->is_exact) rewrite(g, guard_gradient, pool_copy(g->pool, &copying, 1, sizeof copying));
+    rewrite(g, guard_gradient, pool_copy(g->pool, &copying, 1, sizeof copying));
 }

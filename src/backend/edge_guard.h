@@ -3,7 +3,7 @@
 
 #include "backend/choose.h"
 
-/* In an exact program, follows each such gradient with a step that looks at the sum of the weights. If that is finite
+/* Follows each such gradient with a step that looks at the sum of the weights, unless they are known. If that is finite
  * it passes the result on, in place where it can. If not, it computes the result again by the direct formula. */
 void guard_edges(Graph *g, const Preferences *preferences);
 
