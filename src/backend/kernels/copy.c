@@ -127,7 +127,7 @@ INLINE void transpose_packed(char *to, int64_t to_stride, const char *from, int6
             vu32 lanes = {0};
             UNROLL for (int j = 0; j < packed; j++) {
                 if (i * packed >= columns) break;
-                vu32 x = (vu32)load_first((const float *)line, rows / packed);
+                vu32 x = (vu32)load_some((const float *)line, rows / packed);
                 lanes |= (x >> place * bits & ((1U << bits) - 1)) << j * bits;
                 ADVANCE(line, from_stride);
             }
@@ -136,7 +136,7 @@ INLINE void transpose_packed(char *to, int64_t to_stride, const char *from, int6
         transpose_square(square);
         char *out = to + place * to_stride;
         UNROLL for (int i = 0; i < LANES; i++) {
-            if (i * packed < rows) store_first((float *)out, columns / packed, square[i]);
+            if (i * packed < rows) store_some((float *)out, columns / packed, square[i]);
             ADVANCE(out, packed * to_stride);
         }
     }
@@ -174,14 +174,17 @@ INLINE void move_as(const Matrix *to, const Matrix *from, int64_t rows, int64_t 
     const int side = 4 * LANES / size, unit = size < 4 ? 4 / size : side;
     bool transposes = to->column_stride == 1 && from->row_stride == 1 && min64(rows, columns) >= 8;
     int64_t height = transposes ? rows & -unit : 0, width = transposes ? columns & -unit : 0;
+    int64_t to_stride = to->row_stride * size, from_stride = from->column_stride * size;
     for (int64_t row = 0; row < height; row += side) {
         for (int64_t column = 0; column < width; column += side) {
             char *corner = element_of(to, row, column, size), *source = element_of(from, row, column, size);
             if (size > 4)
-                transpose_wide(corner, to->row_stride * size, source, from->column_stride * size);
+                transpose_wide(corner, to_stride, source, from_stride);
+            else if (row + side <= height && column + side <= width)
+                transpose_packed(corner, to_stride, source, from_stride, side, side, size);
             else
-                transpose_packed(corner, to->row_stride * size, source, from->column_stride * size,
-                                 (int)min64(height - row, side), (int)min64(width - column, side), size);
+                transpose_packed(corner, to_stride, source, from_stride, (int)min64(height - row, side),
+                                 (int)min64(width - column, side), size);
         }
     }
     move_elements(*to, *from, (Span){0, height}, (Span){width, columns}, size);
