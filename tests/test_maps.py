@@ -139,3 +139,38 @@ def test_an_output_that_outgrows_the_caches(compute, rng):
     a, b = rng.random((2, 7200, 600), "f4")
     c = rng.random((7200, 1), "f4")
     assert_same(compute({"y": "Mul(sum, c)"}, {"a": a, "b": b, "c": c}, "f4", "sum = Add(a, b) ")["y"], (a + b) * c)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "?"])
+def test_single_operations_on_bytes(compute, rng, dtype):
+    """Any byte but 0 is true."""
+    a, b = (rng.choice([0, 0, 1, 2, 127, 128, 255], (5, 203)).astype("u1").view(dtype) for _ in "ab")
+    inputs, few = {"a": a, "b": b, "row": b[0]}, np.array(-3).astype(dtype)
+    kinds = {"Add": np.add, "Sub": np.subtract, "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or}
+    if dtype == "?":
+        kinds = {"And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor}
+    values = {name: x.view("u1") != 0 if dtype == "?" else x for name, x in (inputs | {"few": few}).items()}
+    for kind, function in kinds.items():
+        pairs = {f"{x}_{y}": (x, y) for x, y in [("a", "b"), ("a", "row"), ("b", "few"), ("few", "b")]}
+        got = compute({name: f"{kind}({x}, {y})" for name, (x, y) in pairs.items()}, inputs, dtype, few=few)
+        for name, (x, y) in pairs.items():
+            assert_same(got[name].view("u1"), function(values[x], values[y]).view("u1"), f"{kind} {name}")
+
+
+def test_a_scale_and_a_shift_by_tensors_or_numbers(compute, rng):
+    values = dict(zip("xab", rng.normal(size=(3, 777)).astype("f4"), strict=True))
+    numbers = {"m": np.array(0.3, "f4"), "n": np.array(-7, "f4")}
+    for scale, shift in ["ab", "an", "mb", "mn"]:
+        got = compute({"y": f"Add(p, {shift})"}, values, "f4", f"p = Mul(x, {scale}) ", **numbers)["y"]
+        assert_same(got, values["x"] * (values | numbers)[scale] + (values | numbers)[shift])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 5e-7), ("f8", 1e-15)])
+def test_arcsines_and_tanh_are_close_in_every_element(compute, dtype, tolerance):
+    x = np.concatenate([np.linspace(-1, 1, 4001), 0.5 ** np.arange(60), 1 - 0.5 ** np.arange(20)]).astype(dtype)
+    inputs = {"x": x, "wide": 20 * x}
+    got = compute({"sine": "Asin(x)", "cosine": "Acos(x)", "tanh": "Tanh(wide)"}, inputs, "f8")
+    wanted = {"sine": np.arcsin(x, dtype="f8"), "cosine": np.arccos(x, dtype="f8"), "tanh": np.tanh(20 * x, dtype="f8")}
+    for name, y in got.items():
+        np.testing.assert_allclose(y, wanted[name], rtol=tolerance, err_msg=name)
+    assert got["tanh"][0] == -1 and abs(got["tanh"]).max() == 1

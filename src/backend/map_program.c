@@ -181,12 +181,21 @@ typedef struct {
     int reads_left[MAX_MAP_SLOTS]; /* of a register */
 } Order;
 
+/* 0 if the step does `op` with a slot, 1 if with a number, or else -1. */
+static int form_of(const MapStep *step, Opcode op) {
+    int offset = step->code.action - (DO_FLOATS + (int)op);
+    return !offset ? 0 : offset == BY_NUMBER ? 1 : -1;
+}
+
 static void emit(Order *o, MapStep step) {
-    MapCode *before = o->n_steps ? &o->steps[o->n_steps - 1].code : NULL;
-    if (before && before->action == DO_FLOATS + OP_MUL && step.code.action == DO_FLOATS + OP_ADD)
-        *before = (MapCode){DO_SCALE_AND_SHIFT, {before->slot[0], step.code.slot[0]}};
-    else
+    MapStep *before = o->n_steps ? &o->steps[o->n_steps - 1] : NULL;
+    if (!before || form_of(before, OP_MUL) < 0 || form_of(&step, OP_ADD) < 0) {
         o->steps[o->n_steps++] = step;
+        return;
+    }
+    before->code.action = DO_SCALE_AND_SHIFT + form_of(before, OP_MUL) + 2 * form_of(&step, OP_ADD);
+    before->code.slot[1] = step.code.slot[0];
+    before->number[1] = step.number[0];
 }
 
 static void save(Order *o, int term, int reads) {
@@ -295,6 +304,18 @@ static double cycles_of(const Term *term) {
     return op >= OP_SQRT && op <= OP_GELU ? 8 : op == OP_DIV || action == DO_QUANTISE ? 2 : 1;
 }
 
+static const ByteMap *as_byte_map(const Problem *problem, const Builder *b, int result) {
+    const Node *node = problem->node;
+    const Term *term = &b->terms[result], *first = &b->terms[term->arg[0]], *second = &b->terms[term->arg[1]];
+    int op = term->step.code.action - DO_INTEGERS, load = DO_LOAD + node->dtype;
+    bool is_simple = op == OP_ADD || op == OP_SUB || op == OP_AND || op == OP_OR || op == OP_XOR;
+    if (!is_simple || dtypes[node->dtype].bits != 8 || b->n_terms != 3 || first->step.code.action != load ||
+        !(is_number(second) || second->step.code.action == load))
+        return NULL;
+    ByteMap map = {op, node->dtype == SNUG_BOOLEAN, (uint8_t)second->step.number[0].i};
+    return pool_copy(problem->pool, &map, 1, sizeof map);
+}
+
 const MapProgram *compile_map(const Problem *problem, int done, double *cycles) {
     const Node *node = problem->node;
     MapProgram *program = NEW(problem->pool, MapProgram, 1);
@@ -303,6 +324,7 @@ const MapProgram *compile_map(const Problem *problem, int done, double *cycles) 
     int result = term_for(&b, node->expr.count - 1);
     program->whole = order_steps(problem, &b, result, false);
     program->ragged = order_steps(problem, &b, result, true);
+    program->bytewise = as_byte_map(problem, &b, result);
     program->matrices = pool_copy(problem->pool, b.matrices, program->n_ports, sizeof *b.matrices);
     program->block_lanes = (int)min64(round_up(volume(&node->shape), problem->cpu->kernels->lanes), BLOCK_LANES);
     *cycles += 2; /* for the store */

@@ -106,20 +106,22 @@ static void fold_at_once(const Reducing *f) {
 }
 
 /* The doubles move a register at a time. GCC would send a pair of them through the stack. */
-INLINE void add_to_totals(double *totals, const float *x, float *y, int count) {
-    union {
-        vf64 all;
-        Doubles halves[2];
-    } sums = {__builtin_convertvector(load_some(x, count), vf64)};
-    UNROLL for (int i = 0; i < 2; i++) {
-        sums.halves[i] += (Doubles)load_typed(SNUG_F64, totals, i * LANES / 2, LANES / 2);
-        store_typed(SNUG_F64, totals, i * LANES / 2, LANES / 2, (vf32)sums.halves[i]);
-    }
-    store_some(y, count, __builtin_convertvector(sums.all, vf32));
-}
-
 void KERNEL(add_to_totals)(double *totals, const float *x, float *y, int64_t count) {
-    EACH_VECTOR(at, some, count, add_to_totals(totals + at, x + at, y + at, some));
+    typedef float Floats __attribute__((vector_size(sizeof(Doubles) / 2), aligned(4), may_alias));
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) {
+        union {
+            vf64 all;
+            Doubles halves[2];
+        } terms = {__builtin_convertvector(load(x + at), vf64)};
+        UNROLL for (int64_t i = 0; i < 2; i++) {
+            int64_t half = at + i * LANES / 2;
+            Doubles sums = terms.halves[i] + (Doubles)load((float *)(totals + half));
+            store((float *)(totals + half), (vf32)sums);
+            *(Floats *)(y + half) = __builtin_convertvector(sums, Floats);
+        }
+    }
+    for (; at < count; at++) y[at] = (float)(totals[at] += x[at]);
 }
 
 static Reducing part_from(Reducing f, int64_t row, int64_t column) {

@@ -27,7 +27,7 @@ INLINE vf32 vexp2(vf32 x) {
 #else
     const float biasing = 0x1.8p23f + 127; /* rounds, and leaves a float's exponent in the low bits */
     x = vclamp(x, -126.75f, 128.25f);
-    vf32 whole = (x - 0.5f) + biasing;
+    vf32 whole = (x - 0x1.fffffep-2f) + biasing; /* just under a half, so that 2^0 is exactly 1 */
     return exp2_of_fraction(x - (whole - biasing)) * (vf32)((vu32)whole << 23);
 #endif
 }
@@ -67,9 +67,12 @@ INLINE vf32 vlog1p(vf32 x) {
     return blend((u == 1) | (u == INFINITY), x, vlog(u) * (x / (u - 1)));
 }
 
+/* The quotient fits up to 9, and has passed 1 by 12. */
 INLINE vf32 vtanh(vf32 x) {
-    vf32 e = vexpm1(2 * at_most(vabs(x), splat(10)));
-    return with_sign(e / (e + 2), x);
+    x = vclamp(x, -12, 12);
+    vf32 above = POLYNOMIAL(x * x, 1, 0.133839801f, 0.00349899614f, 2.0661264e-05f, 1.34198253e-08f);
+    vf32 below = POLYNOMIAL(x * x, 1, 0.46717301f, 0.0258902069f, 0.000329103845f, 7.80473044e-07f);
+    return vclamp(x * above / below, -1, 1);
 }
 
 INLINE vf32 one_plus_exp_minus(vf32 x) { return 1 + vexp2(x * (float)-M_LOG2E); }

@@ -175,6 +175,19 @@ INLINE float *add_port(Interpreter *it, const Matrix *m, int64_t columns, float 
     return room + it->program->block_lanes;
 }
 
+/* Leaves the ports at the columns that remain, and returns how many were done. */
+static int64_t run_bytewise(Interpreter *it, int64_t rows, int64_t columns) {
+    const Port *ports = it->ports;
+    int64_t done = 0;
+    EACH_PORT (port, it)
+        if (port->access != IN_PLACE) return 0;
+    for (int64_t row = 0; row < rows; row++)
+        done = KERNEL(map_bytes)(it->program->bytewise, element_at(ports, row, 0), element_at(ports + 1, row, 0),
+                                 it->n_ports > 2 ? element_at(ports + 2, row, 0) : NULL, columns);
+    EACH_PORT (port, it) port->matrix.data = element_at(port, 0, done);
+    return done;
+}
+
 void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix *out, int64_t rows, int64_t columns,
                  void *scratch) {
     Interpreter it;
@@ -184,6 +197,7 @@ void KERNEL(map)(const MapProgram *program, const Matrix *matrices, const Matrix
     for (int i = 1; i < program->n_ports; i++) next = add_port(&it, &matrices[program->matrices[i]], columns, next);
     Slot *slot = it.frame.slots + it.n_ports;
     for (int i = 0; i < program->n_registers; i++, next += BUNDLE * LANES) set_slot(slot++, next, 0, sizeof(vf32));
+    if (program->bytewise && !(columns -= run_bytewise(&it, rows, columns))) return;
     choose_prefetching(&it, columns);
     int64_t joined = rows_to_join(&it, rows, columns);
     joined > 1 ? run_joined(&it, rows, columns, joined) : run_blocks(&it, rows, columns);

@@ -14,7 +14,6 @@ typedef enum {
     DO_AT_LEAST, /* number 0, a float that is not NaN */
     DO_AT_MOST,  /* likewise */
     DO_SQUARE,
-    DO_SCALE_AND_SHIFT,     /* by slots 0 and 1, rounding twice */
     DO_STORE_BF16_NATIVELY, /* where the processor multiplies those */
     DO_STREAM,   /* stores 32-bit lanes past the caches, if it can. Other threads see them only after a full fence */
     DO_TO_FLOAT, /* from an integer */
@@ -23,9 +22,10 @@ typedef enum {
     DO_TO_BOOLEAN,
     DO_QUANTISE, /* clamps to numbers 0 and 1, rounds, and adds the integer that is number 2; NaN gives 0 */
     DO_SELECT,   /* operand 0 if it is true, or else operand 1. Add 1 << i if operand i is a number */
+    DO_SCALE_AND_SHIFT = DO_SELECT + 4, /* by operands 0 and 1, rounding twice. Add the same for numbers */
     /* These two test whether slot 0 exceeds number 0, after an XOR of both with number 2. They keep the accumulator or
      * take operand 1. Add 2 if that is a number. */
-    DO_KEEP_IF = DO_SELECT + 4,
+    DO_KEEP_IF = DO_SCALE_AND_SHIFT + 4,
     DO_KEEP_UNLESS,
     /* Add a Dtype to these. The ragged ones are for a bundle that lacks some vectors or lanes. A store is the end. */
     DO_LOAD = DO_KEEP_IF + 4,
@@ -45,9 +45,7 @@ typedef enum {
 // clang-format off
 #define NARROW_OPS(X) \
     X(SNUG_F16, FLOATS, OP_ADD) X(SNUG_F16, FLOATS, OP_SUB) X(SNUG_F16, FLOATS, OP_MUL) \
-    X(SNUG_BF16, FLOATS, OP_ADD) X(SNUG_BF16, FLOATS, OP_SUB) X(SNUG_BF16, FLOATS, OP_MUL) \
-    X(SNUG_U8, INTEGERS, OP_ADD) X(SNUG_U8, INTEGERS, OP_SUB) X(SNUG_S8, INTEGERS, OP_ADD) X(SNUG_S8, INTEGERS, OP_SUB) \
-    X(SNUG_BOOLEAN, INTEGERS, OP_AND) X(SNUG_BOOLEAN, INTEGERS, OP_OR) X(SNUG_BOOLEAN, INTEGERS, OP_XOR)
+    X(SNUG_BF16, FLOATS, OP_ADD) X(SNUG_BF16, FLOATS, OP_SUB) X(SNUG_BF16, FLOATS, OP_MUL)
 // clang-format on
 
 #define NARROW_ACTION(type, kind, op) DO_##op##_WITH_##type,
@@ -71,12 +69,20 @@ typedef struct {
 
 enum { MAX_MAP_SLOTS = 3 * MAX_INSTRS };
 
+/* A whole program that is one addition, subtraction or logical operation on bytes. */
+typedef struct {
+    Opcode op;
+    bool on_booleans;
+    uint8_t number; /* the second operand, if there is only one matrix */
+} ByteMap;
+
 /* The slots are the ports, of which the result is the first, and then the registers. */
 struct MapProgram {
     int n_ports, n_registers;
     int block_lanes;               /* the room that a port has for a part of its matrix; whole vectors */
     const int *matrices;           /* of the ports, from the second on */
     const MapStep *whole, *ragged; /* the same computation for the two kinds of bundle */
+    const ByteMap *bytewise;       /* or NULL */
 };
 
 static inline int64_t map_scratch_lanes(const MapProgram *program, int lanes) {

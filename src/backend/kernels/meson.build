@@ -1,5 +1,6 @@
 kernel_sources = files(
   'attention.c',
+  'byte_maps.c',
   'bytes.c',
   'copy.c',
   'folds.c',

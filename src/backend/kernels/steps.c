@@ -91,6 +91,9 @@ STEP(select_slot_slot, WHOLE, if_true(x[i], SLOT(0), SLOT(1)))
 STEP(select_number_slot, WHOLE, if_true(x[i], NUMBER(0), SLOT(1)))
 STEP(select_slot_number, WHOLE, if_true(x[i], SLOT(0), NUMBER(1)))
 STEP(select_number_number, WHOLE, if_true(x[i], NUMBER(0), NUMBER(1)))
+STEP(scale_number_shift_slot, WHOLE, x[i] * NUMBER(0) + SLOT(1))
+STEP(scale_slot_shift_number, WHOLE, x[i] * SLOT(0) + NUMBER(1))
+STEP(scale_number_shift_number, WHOLE, x[i] * NUMBER(0) + NUMBER(1))
 
 #define IF_BEYOND(yes, no) if_less(flipped(NUMBER(0), NUMBER(2)), flipped(SLOT(0), NUMBER(2)), yes, no)
 STEP(keep_or_slot, WHOLE, IF_BEYOND(x[i], SLOT(1)))
@@ -184,6 +187,9 @@ static Handler *const handlers[ACTION_COUNT] = {
     [DO_AT_MOST] = lower_to_number,
     [DO_SQUARE] = square,
     [DO_SCALE_AND_SHIFT] = scale_and_shift,
+    [DO_SCALE_AND_SHIFT + 1] = scale_number_shift_slot,
+    [DO_SCALE_AND_SHIFT + 2] = scale_slot_shift_number,
+    [DO_SCALE_AND_SHIFT + 3] = scale_number_shift_number,
 #ifdef HAS_BF16_PRODUCTS
     [DO_STORE_BF16_NATIVELY] = store_bf16_natively,
 #endif

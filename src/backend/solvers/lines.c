@@ -72,7 +72,7 @@ static void sum_dense_f32(const Lines l) {
     _Alignas(SNUG_ALIGNMENT) double totals[DENSE_LINES];
     for (int64_t first = 0; first < l.columns; first += DENSE_LINES) {
         int64_t count = min64(l.columns - first, DENSE_LINES);
-        memset(totals, 0, round_up(count, kernels->lanes) * sizeof *totals);
+        memset(totals, 0, count * sizeof *totals);
         for (int64_t i = 0; i < l.rows; i++)
             kernels->add_to_totals(totals, (const float *)l.x.data + i * l.x.row_stride + first,
                                    (float *)l.y.data + i * l.y.row_stride + first, count);
