@@ -1,6 +1,7 @@
 """The gradients that have steps of their own, against NumPy in float64, on each path that their kernels have."""
 
 import json
+import math
 
 import numpy as np
 import pytest
@@ -83,3 +84,11 @@ def test_prelu(check, rng, shape):
     x = rng.normal(size=shape)
     x[1, ..., 0], x[0, ..., 1] = np.nan, np.inf
     check("PReLUBackward", [x, rng.normal(size=shape[-1]), rng.normal(size=shape)], wanted, "sum of deviations")
+
+
+@pytest.mark.parametrize("centre", [0, -5, 5, 1e30])
+def test_gelu_from_shut_to_open(check, rng, centre):
+    def wanted(x, dy):
+        return [dy * (np.vectorize(math.erfc)(-x / 2**0.5) / 2 + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi))]
+
+    check("GELUBackward", [rng.normal(centre, 0.5, (37, 40)), rng.normal(size=(37, 40))], wanted, "gelu_slope")

@@ -25,6 +25,7 @@ typedef enum {
     OP_ERF,
     OP_SIGMOID,
     OP_SILU,
+    OP_GELU_SLOPE,
     OP_GELU, /* by erf */
     OP_HARDSWISH,
     OP_ADD,

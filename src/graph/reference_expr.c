@@ -22,6 +22,7 @@ static double apply_to_floats(Opcode op, double a, double b) {
     case OP_ERF: return erf(a);
     case OP_SIGMOID: return sigmoid(a);
     case OP_SILU: return a * sigmoid(a);
+    case OP_GELU_SLOPE: return erfc(-a * M_SQRT1_2) / 2 + a * exp(-a * a / 2) / sqrt(2 * M_PI);
     case OP_GELU: return a / 2 * erfc(-a * M_SQRT1_2);
     case OP_HARDSWISH: return a * fmin(fmax(a / 6 + 0.5, 0), 1);
     case OP_ADD: return a + b;

@@ -84,7 +84,13 @@ INLINE vf32 normal_tail(vf32 x) {
     return vexp2(multiply_add(x, slope, splat(-1)));
 }
 
-INLINE vf32 vgelu(vf32 x) { return x * vabs((vf32)((x > 0) & (vi32)splat(1)) - normal_tail(vabs(x))); }
+INLINE vf32 normal_share(vf32 x) { return vabs((vf32)((x > 0) & (vi32)splat(1)) - normal_tail(vabs(x))); }
+INLINE vf32 vgelu(vf32 x) { return x * normal_share(x); }
+
+INLINE vf32 vgelu_slope(vf32 x) {
+    const float log2_of_peak = -1.32574806f; /* of the normal density */
+    return multiply_add(x, vexp2(multiply_add(x * (float)(-M_LOG2E / 2), x, splat(log2_of_peak))), normal_share(x));
+}
 
 INLINE vf32 verf(vf32 x) {
     vf32 small = x * POLYNOMIAL(x * x, 1.12837911f, -0.376125157f, 0.11281053f, -0.0266497061f, 0.0045161196f);

@@ -19,6 +19,7 @@ INLINE vf32 on_floats(Opcode op, vf32 a, vf32 b) {
     case OP_ERF: return verf(a);
     case OP_SIGMOID: return 1 / one_plus_exp_minus(a);
     case OP_SILU: return a / one_plus_exp_minus(a);
+    case OP_GELU_SLOPE: return vgelu_slope(a);
     case OP_GELU: return vgelu(a);
     case OP_HARDSWISH: return a * vclamp((a + 3) * (1.f / 6), 0, 1);
     case OP_SUB: return a - b;

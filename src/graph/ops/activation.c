@@ -173,11 +173,6 @@ static Value softplus_backward(Graph *g, const Call *call) {
     return mul(g, incoming(g, call), sigmoid(g, times(g, call->in[0], attr_float(call, "beta"))));
 }
 
-/* For y = x gate(x). */
-static Value gate_backward(Graph *g, const Call *call, Value gate, Value gate_slope) {
-    return mul(g, incoming(g, call), add(g, gate, mul(g, call->in[0], gate_slope)));
-}
-
 /* The gate's slope is 4 e^x (1 + e^x) / (n + 2)^2. */
 static Value mish_backward(Graph *g, const Call *call) {
     Mish m = mish_terms(g, call->in[0]);
@@ -188,15 +183,10 @@ static Value mish_backward(Graph *g, const Call *call) {
 
 static Value gelu_backward(Graph *g, const Call *call) {
     Value x = call->in[0];
-    if (is_by_tanh(call)) {
-        Value gate = tanh_gate(g, x), inner_slope = plus(g, times(g, square(g, x), 3 * GELU_CUBIC), GELU_LINEAR);
-        return gate_backward(g, call, gate, mul(g, mul(g, gate, one_minus(g, gate)), inner_slope));
-    }
-    /* The quotient costs less than an error function, and keeps its digits where the gate is nearly shut. */
-    Value squared = square(g, x), half = scalar_like(g, x, 0.5);
-    Value gate = where(g, below(g, squared, 1e-36), half, divide(g, unary(g, OP_GELU, x), x));
-    Value density = times(g, unary(g, OP_EXP, times(g, squared, -0.5)), M_2_SQRTPI * M_SQRT1_2 / 2);
-    return gate_backward(g, call, gate, density);
+    if (!is_by_tanh(call)) return mul(g, unary(g, OP_GELU_SLOPE, x), incoming(g, call));
+    Value gate = tanh_gate(g, x), inner_slope = plus(g, times(g, square(g, x), 3 * GELU_CUBIC), GELU_LINEAR);
+    Value gate_slope = mul(g, mul(g, gate, one_minus(g, gate)), inner_slope);
+    return mul(g, incoming(g, call), add(g, gate, mul(g, x, gate_slope)));
 }
 
 static Value prelu_backward(Graph *g, const Call *call) {

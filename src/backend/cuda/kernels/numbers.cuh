@@ -153,6 +153,9 @@ template <class T> INLINE T where(int condition, T a, T b) { return condition ? 
 template <class T> INLINE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <class T> INLINE T silu(T x) { return x * sigmoid(x); }
 template <class T> INLINE T gelu(T x) { return x / 2 * erfc(x * T(-0.70710678118654752)); }
+template <class T> INLINE T gelu_slope(T x) {
+    return erfc(x * T(-0.70710678118654752)) / 2 + x * exp(-x * x / 2) * T(0.39894228040143268);
+}
 template <class T> INLINE T hardswish(T x) { return x * (fmin(fmax(x + 3, T(0)), T(6)) * T(1 / 6.0)); }
 
 template <class T> INLINE T divide(T a, T b) { return IS_REAL<T> || (b != 0 && b != -1) ? a / b : multiply(a, b); }
