@@ -5,8 +5,11 @@ import json
 import random
 
 import pytest
+from conftest import IS_SANITIZED
 
 KERNELS = [(3, 3), (3, 3), (1, 1), (5, 5), (1, 7), (7, 1), (1, 3), None, None, None]
+
+slow_in_the_reference = pytest.mark.skipif(IS_SANITIZED, reason="the random problems cover the same solvers")
 
 
 def solve(snug, *arguments, command="conv", **options):
@@ -107,11 +110,13 @@ def test_a_guarded_data_gradient_is_tuned_and_has_a_chosen_solver(snug):
     assert [solver["chosen"] for solver in result["solvers"]] == [True]
 
 
+@slow_in_the_reference
 def test_long_sums_stay_accurate(snug):
     results = solve(snug, "mb1ic16oc16ih800kh3", "mb1ic2048oc16ih6kh3ph1", "-F", 5, "-I", "NHWC", "-O", "NHWC")
     assert ("backward-weights", "gradient_winograd:0") in ran(results)
 
 
+@slow_in_the_reference
 def test_the_corpus(snug, corpus):
     """The other lists take minutes in the reference."""
     files = [
