@@ -105,6 +105,13 @@ def test_channels_first_is_transposed_in_bands(snug):
     assert max(s["workspace_bytes"] for r in results for s in r["solvers"]) < 16 * 500 * 500 * 4 / 5
 
 
+def test_a_limit_counts_the_pack_of_weights_that_vary(snug):
+    """Winograd would have them four times as large."""
+    flags = "--variable-weights", "--arena-limit", "4MiB", "--isa", "avx2", "--threads", 2, "--chosen", "-V", 0
+    (result,) = solve(snug, "mb16ic256oc256ih14kh3ph1", "-I", "NHWC", "-O", "NHWC", *flags)
+    assert 0 < result["solvers"][0]["workspace_bytes"] <= 4 << 20
+
+
 def test_a_guarded_data_gradient_is_tuned_and_has_a_chosen_solver(snug):
     (result,) = solve(snug, "mb2ic16oc16ih9kh3ph1", "-F", 2, "--chosen", "-s", 1)
     assert [solver["chosen"] for solver in result["solvers"]] == [True]

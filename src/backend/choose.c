@@ -142,8 +142,9 @@ static void appraise(Node node, Bid *bid, const Preferences *preferences, int ch
             (double)(proposal->pack.run ? bytes_of(SNUG_F32, volume(&proposal->packed)) : node_bytes(node.in[1]));
         double fetching = weights * (1 - proposal->unread_weights) / preferences->weight_bandwidth;
         seconds = overlapped(seconds, fetching);
-        if (proposal->pack.run && !node.in[1]->constant) seconds += fetching;
-        price += weights * seconds_per_byte[preferences->weight_thrift];
+        bool packs_in_arena = proposal->pack.run && !node.in[1]->constant;
+        if (packs_in_arena) seconds += fetching;
+        price += weights * (packs_in_arena ? scratch_price : seconds_per_byte[preferences->weight_thrift]);
     }
     bid->seconds = seconds + (double)cost.scratch * eviction;
     bid->price = price;
