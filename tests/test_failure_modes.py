@@ -96,7 +96,7 @@ def test_a_data_gradient_keeps_a_weight_from_the_pixels_it_does_not_reach(
     for i, j in np.ndindex(3, 3):
         sums = w[..., i, j].reshape(groups, -1, 20 // groups).sum(1).reshape(20, 1, 1)
         wanted[..., i : i + 8 * stride + 1 : stride, j : j + 8 * stride + 1 : stride] += 2 * sums
-    np.testing.assert_allclose(y, wanted, rtol=1e-5)
+    np.testing.assert_array_equal(y.round(), wanted)  # whole numbers, but for Winograd's rounding
 
 
 MIXED = np.float32([[2, 1, 1], [-1, -2, 1]])

@@ -27,6 +27,5 @@ typedef struct {
 
 void KERNEL(run_steps)(const MapStep *steps, const Frame *frame, int64_t bundles);
 
-/* Does as many of `count` elements as fill whole vectors, and returns their number. `b` is NULL for the map's number.
- */
+/* Does the elements that fill whole vectors, and returns how many. `b` is NULL for the map's number. */
 int64_t KERNEL(map_bytes)(const ByteMap *map, char *out, const char *a, const char *b, int64_t count);

@@ -93,8 +93,8 @@ static double feed_cycles(const TiledGemm *g, Side side) {
     const double per_piece = 0.21, per_gathered = 0.2, per_stray = 0.18, per_held_byte = 0.0086;
     const Feed *feed = &g->feeds[side];
     double elements = feed->at_once ? 0 : feed->unit * (feed->is_regular ? per_gathered : per_stray);
-    return count_pieces(feed) * (per_piece + elements) +
-           (feed->is_copied ? 0 : per_held_byte * feed->lines * ROW_BYTES);
+    double held_bytes = feed->is_copied ? 0 : feed->lines * ROW_BYTES * (g->precision == SPLIT ? 3 : 1);
+    return count_pieces(feed) * (per_piece + elements) + per_held_byte * held_bytes;
 }
 
 /* What a stage takes of a processor: of its tensor cores, its shared memory, and its way from the caches. */
