@@ -91,6 +91,12 @@ typedef struct {
     int64_t dy_step, panel_step;
 } Pass;
 
+/* A narrow panel can stay in the nearest cache for all the filter's rows, but only if it is dense. */
+static bool is_worth_packing(const Pass *pass) {
+    enum { NARROW = 16, MANY_ROWS = 64 };
+    return pass->s->width <= NARROW && pass->dy_step > NARROW && rows_of(&pass->summation->filter) >= MANY_ROWS;
+}
+
 static void find_panels(Pass *pass) {
     const WeightGradient *s = pass->s;
     const Tensor *dy = &pass->summation->dy;
@@ -101,7 +107,7 @@ static void find_panels(Pass *pass) {
     pass->dy_step = dy->strides[runs.axis];
     pass->panel_step = s->width;
     if (!s->stages_dy && runs.rows == rows_of(&panel) && length(pass->columns) % s->windows.kernels->lanes == 0 &&
-        pass->dy_step >= length(pass->columns))
+        pass->dy_step >= length(pass->columns) && !is_worth_packing(pass))
         return;
     pass->dy = pass->scratch.panels;
     pass->dy_step = s->width;
