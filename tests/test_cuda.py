@@ -133,10 +133,8 @@ def test_infinity_and_nan_land_where_they_belong(run, snug, onnx_file, rng, solv
     x, w = rng.integers(-3, 4, (1, 64, 6, 8)).astype(dtype), rng.integers(-2, 3, (64, 64, 1, 1)).astype(dtype)
     x[0, 3, 1, 1], x[0, 5, 2, 2], bias = np.inf, np.nan, np.arange(64, dtype=dtype)
     model = onnx_file(f"g ({t}[1,64,6,8] x) => ({t}[1,64,6,8] y) {{ p = Conv(x, w, b) y = Relu(p) }}", w=w, b=bias)
-    is_used = solver in snug("dump", model, "--device", "cuda", "--solver", solver).stdout
-    if solver == "cudnn" and not is_used:
-        pytest.skip("cuDNN offers no engine with this epilogue")
-    assert is_used
+    may_decline = (solver, t) == ("cudnn", "float16")  # it offers no engine for that with a bias
+    assert may_decline or solver in snug("dump", model, "--device", "cuda", "--solver", solver).stdout
     with np.errstate(invalid="ignore"):
         want = np.maximum((x[:, None].astype(float) * w).sum(2) + bias[:, None, None], 0)
     np.testing.assert_allclose(run(model, {"x": x}, "--device", "cuda", "--solver", solver)["y"], want, atol=1e-6)

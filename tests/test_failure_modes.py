@@ -91,12 +91,14 @@ def test_a_data_gradient_keeps_a_weight_from_the_pixels_it_does_not_reach(
     body = f"t = ConvTranspose<group={groups}, strides=[{stride}, {stride}]>(x, w) y = Add(t, t)"
     port = f", float[20, {20 // groups}, 3, 3] w" if is_given else ""
     model = onnx_file(f"g (float[2, 20, 9, 9] x{port}) => (y) {{ {body} }}", **({} if is_given else {"w": w}))
-    y = run(model, {"x": x, "w": w} if is_given else {"x": x}, *flags)["y"]
+    inputs = {"x": x, "w": w} if is_given else {"x": x}
     wanted = np.zeros((2, 20, 8 * stride + 3, 8 * stride + 3), np.float32)
     for i, j in np.ndindex(3, 3):
         sums = w[..., i, j].reshape(groups, -1, 20 // groups).sum(1).reshape(20, 1, 1)
         wanted[..., i : i + 8 * stride + 1 : stride, j : j + 8 * stride + 1 : stride] += 2 * sums
-    np.testing.assert_array_equal(y.round(), wanted)  # whole numbers, but for Winograd's rounding
+    np.testing.assert_array_equal(run(model, inputs, "--exact", *flags)["y"], wanted)
+    largest = wanted[np.isfinite(wanted)].max()
+    np.testing.assert_allclose(run(model, inputs, *flags)["y"], wanted, rtol=0, atol=1e-5 * largest)
 
 
 MIXED = np.float32([[2, 1, 1], [-1, -2, 1]])
