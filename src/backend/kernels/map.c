@@ -179,6 +179,7 @@ INLINE float *add_port(Interpreter *it, const Matrix *m, int64_t columns, float 
 static int64_t run_bytewise(Interpreter *it, int64_t rows, int64_t columns) {
     const Port *ports = it->ports;
     int64_t done = 0;
+    if (columns < (int64_t)sizeof(vf32)) return 0;
     EACH_PORT (port, it)
         if (port->access != IN_PLACE) return 0;
     for (int64_t row = 0; row < rows; row++)

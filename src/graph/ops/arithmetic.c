@@ -33,8 +33,8 @@ static Value tangent(Graph *g, const Call *call) {
 }
 
 /* Halving the angle twice brings t below 0.2, where the series converges fast. */
-static Value arctangent_of(Graph *g, Value x) {
-    Value size = unary(g, OP_ABS, x), t = binary(g, OP_MIN, size, reciprocal(g, size));
+static Value arctangent(Graph *g, const Call *call) {
+    Value x = call->in[0], size = unary(g, OP_ABS, x), t = binary(g, OP_MIN, size, reciprocal(g, size));
     for (int i = 0; i < 2; i++) t = divide(g, t, plus(g, unary(g, OP_SQRT, plus(g, square(g, t), 1)), 1));
     int degree = x->dtype == SNUG_F64 ? 21 : 9;
     Value step = negate(g, square(g, t)), series = scalar_like(g, x, 4.0 / degree);
@@ -43,30 +43,26 @@ static Value arctangent_of(Graph *g, Value x) {
     return with_sign_of(g, where(g, above(g, size, 1), plus(g, negate(g, angle), M_PI_2), angle), x);
 }
 
-static Value arctangent(Graph *g, const Call *call) { return arctangent_of(g, call->in[0]); }
-
-/* The arcsine of |x| up to 0.5, and beyond that half its arccosine. Either way the series converges fast. */
-static Value small_angle(Graph *g, Value x) {
-    Value size = unary(g, OP_ABS, x), t = binary(g, OP_MIN, size, unary(g, OP_SQRT, times(g, one_minus(g, size), 0.5)));
+/* The arcsine of a size up to 0.5, and beyond that half its arccosine. Either way the series converges fast. */
+static Value small_angle(Graph *g, Value size) {
+    Value t = binary(g, OP_MIN, size, unary(g, OP_SQRT, times(g, one_minus(g, size), 0.5)));
     double coefficients[24] = {1};
-    int last = x->dtype == SNUG_F64 ? COUNT(coefficients) - 1 : 8;
+    int last = size->dtype == SNUG_F64 ? COUNT(coefficients) - 1 : 8;
     for (int n = 1; n <= last; n++)
         coefficients[n] = coefficients[n - 1] * (2 * n - 1) * (2 * n - 1) / (2 * n * (2 * n + 1));
-    Value step = square(g, t), series = scalar_like(g, x, coefficients[last]);
+    Value step = square(g, t), series = scalar_like(g, size, coefficients[last]);
     while (last--) series = plus(g, mul(g, series, step), coefficients[last]);
     return mul(g, t, series);
 }
 
-static Value is_steep(Graph *g, Value x) { return above(g, unary(g, OP_ABS, x), 0.5); }
-
 static Value arcsine(Graph *g, const Call *call) {
-    Value x = call->in[0], angle = small_angle(g, x);
-    return with_sign_of(g, where(g, is_steep(g, x), plus(g, times(g, angle, -2), M_PI_2), angle), x);
+    Value x = call->in[0], size = unary(g, OP_ABS, x), angle = small_angle(g, size);
+    return with_sign_of(g, where(g, above(g, size, 0.5), plus(g, times(g, angle, -2), M_PI_2), angle), x);
 }
 
 static Value arccosine(Graph *g, const Call *call) {
-    Value x = call->in[0], angle = small_angle(g, x);
-    Value acute = where(g, is_steep(g, x), times(g, angle, 2), plus(g, negate(g, angle), M_PI_2));
+    Value x = call->in[0], size = unary(g, OP_ABS, x), angle = small_angle(g, size);
+    Value acute = where(g, above(g, size, 0.5), times(g, angle, 2), plus(g, negate(g, angle), M_PI_2));
     return where(g, below(g, x, 0), plus(g, negate(g, acute), M_PI), acute);
 }
 
